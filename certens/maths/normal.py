@@ -1,0 +1,30 @@
+"""The standard normal distribution, accurate far into its tails."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+
+def pdf(s: ArrayLike) -> Floats:
+    """φ(s)."""
+    return np.exp(-0.5 * np.square(s)) / math.sqrt(2 * math.pi)
+
+
+def cdf(s: ArrayLike) -> Floats:
+    """Φ(s)."""
+    return special.ndtr(s)
+
+
+def quantile(probability: ArrayLike) -> Floats:
+    """Φ⁻¹(probability)."""
+    return special.ndtri(probability)
+
+
+def largest_gradient(miss_probability: ArrayLike) -> Floats:
+    """M(q) = φ(Φ⁻¹(q)): the largest ‖m‖₂ of any classifier with this miss probability."""
+    return pdf(quantile(miss_probability))

@@ -1,0 +1,126 @@
+"""Whether ensembling helped: the regimes and agreement cases of Petrov et al. 2023."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from certens.errors import InputError
+from certens.maths import binomial
+from certens.maths.normal import Floats, Integers
+
+Labels = NDArray[np.str_]
+
+REGIMES = ("improvement", "inconclusive", "reduction")
+AGREEMENTS = ("same_top_two", "same_top", "neither")
+TIE = 1e-12  # six unanimous members sum to 0.9999999999999999
+_SIMPLEX_TOLERANCE = 1e-5  # room for weights that were made in float32
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """One ensemble against its members. Every field has one entry for each input."""
+
+    regime: Labels
+    confirmed: NDArray[np.bool_]
+    agreement: Labels
+    gap: Floats
+    best_member_gap: Floats
+    worst_member_gap: Floats
+
+
+def as_floats(values: Any) -> Floats:
+    """A float64 array from a list, an array or a tensor on any device."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().to("cpu", torch.float64).numpy()
+    return np.asarray(values, dtype=np.float64)
+
+
+def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
+    """Checked weights, one for each member; uniform when none are given."""
+    if weights is None:
+        return np.full(members, 1 / members)
+    given = as_floats(weights)
+    if given.shape != (members,):
+        raise InputError(f"There are {members} members and {given.size} weights. Give one weight for each.")
+    if not (np.all(given >= 0) and abs(given.sum() - 1) <= _SIMPLEX_TOLERANCE):
+        raise InputError(f"The weights must be non-negative and add up to 1, but are {given.tolist()}.")
+    return given / given.sum()
+
+
+def member_scores(probabilities: Any) -> Floats:
+    """Checked scores of shape (inputs, members, classes)."""
+    scores = as_floats(probabilities)
+    if scores.ndim != 3 or scores.shape[1] < 1 or scores.shape[2] < 2:
+        raise InputError(
+            f"Probabilities need the shape (inputs, members, classes), with two classes or more, "
+            f"but have {scores.shape}."
+        )
+    if not np.isfinite(scores).all():
+        raise InputError("The probabilities hold NaN or infinity.")
+    return scores
+
+
+def top_two(scores: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The largest and the second largest entry along the last axis."""
+    ordered = np.sort(scores, axis=-1)
+    return ordered[..., -1], ordered[..., -2]
+
+
+def gaps(scores: Floats) -> Floats:
+    """The top score less the second, along the last axis."""
+    first, second = top_two(scores)
+    return first - second
+
+
+def compare(ensemble: Floats, members: Floats, names: tuple[str, str, str] = REGIMES) -> Labels:
+    """Name each of (inputs,) values as above, among or below its (inputs, members) rivals."""
+    above, below = ensemble > members.max(-1) + TIE, ensemble < members.min(-1) - TIE
+    return np.array(names)[1 - above.astype(int) + below]
+
+
+def regimes(probabilities: Any, weights: ArrayLike | None = None) -> Labels:
+    """The regime of the weighted mean of (inputs, members, classes) probabilities, for each input.
+
+    `improvement`: its gap is above every member's. `reduction`: below. `inconclusive`: neither.
+    """
+    scores = member_scores(probabilities)
+    return compare(gaps(simplex_weights(weights, scores.shape[1]) @ scores), gaps(scores))
+
+
+def agreement(probabilities: Any) -> Labels:
+    """Whether the members share their top two classes in order, their top class, or neither.
+
+    Tied classes may stand in either order: unanimous members have no runner-up to disagree on.
+    """
+    scores = member_scores(probabilities)
+    first, second = (value[..., None] - TIE for value in top_two(scores))
+    same_top = (scores >= first).all(1).any(-1)
+    same_two = (scores >= second).all(1).sum(-1) >= 2
+    return np.array(AGREEMENTS)[np.where(same_top, np.where(same_two, 0, 1), 2)]
+
+
+def diagnose(members: Integers, ensemble: Integers, estimate: Floats, alpha: float) -> Diagnosis:
+    """Label an ensemble from class counts, and say whether confidence intervals confirm the label.
+
+    `members` is (inputs, members, classes). `ensemble` and `estimate`, the ensemble's estimated
+    probabilities, are (inputs, classes). `alpha` is the share of one classifier.
+    """
+    probabilities = members / members.sum(-1, keepdims=True)
+    member_gaps, gap = gaps(probabilities), gaps(estimate)
+    regime = compare(gap, member_gaps)
+    (low, high), (lows, highs) = _gap_interval(ensemble, alpha), _gap_interval(members, alpha)
+    proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
+    confirmed = np.select([regime == name for name in REGIMES], proofs, default=False)
+    return Diagnosis(
+        regime, confirmed, agreement(probabilities), gap, member_gaps.max(-1), member_gaps.min(-1)
+    )
+
+
+def _gap_interval(counts: Integers, alpha: float) -> tuple[Floats, Floats]:
+    # Bounds that hold for every class also hold for the sorted probabilities, rank by rank.
+    ranked, trials, share = np.stack(top_two(counts)), counts.sum(-1), alpha / (2 * counts.shape[-1])
+    low, high = binomial.lower_bound(ranked, trials, share), binomial.upper_bound(ranked, trials, share)
+    return np.maximum(low[0] - high[1], 0), high[0] - low[1]
