@@ -1,0 +1,48 @@
+"""Class lists: the names of a model's classes, one a line, in the order of its outputs."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from certens.errors import InputError
+
+HOW = "a text file with the folder name of each of the model's classes, one a line, in label order"
+_MAX_BYTES = 16 * 2**20
+
+
+def read_class_list(path: Path) -> list[str]:
+    """The lines of a class list that name something."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is over 16 MiB, too large for a class list: {HOW}.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read the class list {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"The class list {path} is not UTF-8 text. Save it as UTF-8.") from None
+    return [name for line in text.splitlines() if (name := line.strip().strip(",;").strip())]
+
+
+def labels_of(folders: Sequence[str], lines: Sequence[str], path: Path) -> list[int]:
+    """Each folder's place in the list. A description may follow the name, as in `n01440764 tench`."""
+    whole: dict[str, list[int]] = {}
+    leading: dict[str, list[int]] = {}
+    for label, line in enumerate(lines):
+        whole.setdefault(line.strip("\"'"), []).append(label)
+        # A space ends only an ImageNet identifier: a folder `tiger` is not the class `tiger shark`.
+        name = re.split(r"[,;\t]|(?<=n\d{8})\s", line, maxsplit=1)[0]
+        leading.setdefault(name.strip("\"' "), []).append(label)
+
+    labels = []
+    for folder in folders:
+        found = whole.get(folder) or leading.get(folder)
+        if not found:
+            raise InputError(
+                f"The class list {path} has no line for the folder {folder!r}. It must be {HOW}."
+            )
+        if len(found) > 1:
+            raise InputError(
+                f"The class list {path} names {folder!r} {len(found)} times. Keep one line for it."
+            )
+        labels.append(found[0])
+    return labels
