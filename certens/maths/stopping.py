@@ -23,13 +23,15 @@ from certens.maths.normal import Floats
 _MOST_LOOKS = 24
 _FIRST_LOOK = 32
 _LEAST_GROWTH = 1.25
-_LAST_SHARE = 0.4
+_LAST_SHARE = 0.5
 # A target counts as certified only with this much to spare, so that rounding a radius down cannot undo it.
-_SPARE = 1e-9
+_SPARE = 1e-5
 # Where one miss is worth more radius than this, the last look must allow as many misses as a fixed sample.
 _COARSE = 0.01
-# The chance, at one look, of underrating the radius at n: for a target (times samples / n), for a tolerance.
+# The chance, at one look, of underrating the radius at n. For a target it rises to this at the last look, or
+# at _LARGE_SAMPLE if that is later: a small sample leaves more inputs in doubt, and less to save on them.
 _TARGET_RISK = 0.3
+_LARGE_SAMPLE = 100_000
 _TOLERANCE_RISK = 0.005
 
 
@@ -88,16 +90,18 @@ def plan(n: int, alpha: float, targets: Sequence[float], tolerance: float | None
         return Schedule.fixed(n)
 
     count = min(_MOST_LOOKS - 1, math.floor(math.log(n / first, _LEAST_GROWTH)))
-    looks = np.geomspace(first, n, count + 1)[:-1].round()
+    grid = np.geomspace(first, n, count + 1)[:-1].round()
     # A look saves samples in proportion to its size, on a band of inputs as narrow as 1 / √size.
-    shares = (1 - last_share) * np.sqrt(looks) / np.sqrt(looks).sum()
-    for target in sorted(targets):
-        # Inputs that never miss are common: move up the first look that certifies them, as far as it can go.
-        if _radius(0, n, alpha) > target:
-            needed = np.ceil(np.log(alpha * shares) / special.log_ndtr(target + 2 * _SPARE))
-            for j in np.flatnonzero(needed <= looks)[:1]:
-                looks[j] = max(needed[j], looks[j - 1] + 1 if j else first)
-    return Schedule((*map(int, looks), n), (*shares, 1 - math.fsum(shares)))
+    shares = (1 - last_share) * np.sqrt(grid) / np.sqrt(grid).sum()
+    looks = grid.copy()
+    for target in sorted(target for target in targets if target < _radius(0, n, alpha)):
+        # Inputs that never miss are common, so the nearest look moves to where they first certify the target.
+        needed = np.ceil(np.log(alpha * shares) / special.log_ndtr(target + 2 * _SPARE))
+        nearest = np.abs(np.log(needed / grid)).argmin()
+        if first <= needed[nearest] < n:
+            looks[nearest] = needed[nearest]
+    looks, kept = np.unique(looks, return_index=True)
+    return Schedule((*map(int, looks), n), (*shares[kept], 1 - math.fsum(shares[kept])))
 
 
 def finished(
@@ -121,7 +125,8 @@ def finished(
     last_alpha = alpha * schedule.shares[-1]
     if len(targets) > 0:
         # Going on is cheap at first and dear later, so the risk of giving up wrongly grows with the count.
-        reach = _reach(misses, samples, n, last_alpha, _TARGET_RISK * samples / n)
+        risk = _TARGET_RISK * (samples / max(n, _LARGE_SAMPLE)) ** 0.75
+        reach = _reach(misses, samples, n, last_alpha, risk)
         for target in targets:
             done &= (radius > target + _SPARE) | (reach <= target)
     if tolerance is not None:
@@ -138,19 +143,20 @@ def _radius(misses: ArrayLike, samples: ArrayLike, alpha: ArrayLike) -> Floats:
 def _reach(misses: NDArray, samples: NDArray, n: int, alpha: float, risk: ArrayLike) -> Floats:
     """A radius that the look at `n` exceeds with a probability of about `risk` at most."""
     # The miss rates now and at n differ with variance q(1 − q)(1/samples − 1/n), as if the count were larger.
-    scale = n / np.maximum(n - samples, 1)
+    scale = n / np.where(samples < n, n - samples, n)
     lowest_rate = binomial.lower_bound(misses * scale, samples * scale, risk)
     return _radius(np.maximum(np.floor(n * lowest_rate), misses), n, alpha)
 
 
 def _share_to_keep(n: int, alpha: float, target: float) -> float:
-    """The last share that allows this target as many misses as all of α does; 0 if one fewer hardly matters."""
+    """A last share that allows the target as many misses as all of α does; 0 if one hardly matters."""
     misses = np.arange(min(n, 200))  # beyond that, one miss is worth less than _COARSE
     radii = _radius(misses, n, alpha)
     allowed = np.count_nonzero(radii > target) - 1
     if not 0 <= allowed < len(misses) - 1 or radii[allowed] - radii[allowed + 1] < _COARSE:
         return 0.0
-    return float(special.betaincc(allowed + 1, n - allowed, normal.cdf(-target - 2 * _SPARE))) / alpha
+    least = float(special.betaincc(allowed + 1, n - allowed, normal.cdf(-target))) / alpha
+    return least + 0.05 * (1 - least)  # at `least` itself, the radius would round down to under the target
 
 
 def _check(n: int, alpha: float, targets: Sequence[float], tolerance: float | None) -> None:
