@@ -1,0 +1,45 @@
+"""The radius from an upper bound on the gradient alone (Mohapatra et al. 2020, Corollary 3.1).
+
+Distances are in units of σ. The worst classifier hits on a slab `lower < s < upper`, where `s` is
+the noise along the perturbation.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
+
+_MARGIN = 1e-10  # every inequality holds by this much, so that rounding cannot turn it
+
+
+@dataclass(frozen=True)
+class Slab:
+    distance: Floats
+    lower: Floats
+    upper: Floats
+
+
+def zeroth_order(miss_probability: Floats) -> Floats:
+    """Cohen et al.'s distance `−Φ⁻¹(q)`, rounded down; 0 from one half upwards."""
+    return np.maximum(-quantile(np.clip(miss_probability, 1e-300, 0.5)) * (1 - 1e-14), 0.0)
+
+
+def worst_slab(miss_probability: Floats, along: Floats) -> Slab:
+    """The slab with this miss probability `q < ½` and `|m·v| = along`, and the distance that it allows."""
+    q = miss_probability * (1 + _MARGIN)
+    a = along + _MARGIN * largest_gradient(q)
+
+    # φ(upper) − φ(lower) falls convexly in the lower tail's mass, so Newton's method from the left
+    # approaches `a` from above: every iterate is safe.
+    tail = q * 1e-20
+    for _ in range(8):
+        lower, upper = quantile(tail), -quantile(q - tail)
+        tail = tail + np.maximum(pdf(upper) - pdf(lower) - a, 0) / (upper - lower)
+
+    safe, unsafe = zeroth_order(miss_probability), upper
+    for _ in range(36):
+        middle = (safe + unsafe) / 2
+        holds = cdf(lower - middle) + cdf(middle - upper) <= 0.5 - _MARGIN
+        safe, unsafe = np.where(holds, middle, safe), np.where(holds, unsafe, middle)
+    return Slab(safe, lower, upper)
