@@ -61,8 +61,8 @@ class FolderDataset(Dataset):
                 f"It must be {classes.HOW}, with no heading."
             )
         raise InputError(
-            f"{self.name} has {self._classes} class folders, but the model has {count} classes, so the labels "
-            f"are unknown.\nGive a class list with --classes: {classes.HOW}."
+            f"{self.name} has {self._classes} class folders, but the model has {count} classes, so the "
+            f"labels are unknown.\nGive a class list with --classes: {classes.HOW}."
         )
 
     def _read(self, indices: Iterator[int]) -> Iterator[NDArray[np.uint8]]:

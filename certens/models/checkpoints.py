@@ -26,7 +26,7 @@ _FOREIGN = {
     rb"\Z": "is empty. Copy or download it again.",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.",
     rb"(?i)\s*<(!doctype|html|\?xml)": "is a web page, probably from a failed download. Download it again.",
-    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is a compressed archive. Unpack it, and name the checkpoint in it.",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it, and name the checkpoint in it.",
     rb"(?s).{257}ustar": "is a tar archive. Unpack it, and name the checkpoint in it.",
     rb"\x89HDF": "is an HDF5 file, as Keras writes. Convert the model to PyTorch.",
     rb"\x93NUMPY": "is a NumPy array, not a checkpoint.",

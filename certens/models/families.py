@@ -38,6 +38,9 @@ def recognize(state: State) -> Recognized:
         fill(found.network, state, assign=True)
     except ValueError as error:
         raise InputError(f"Not a CIFAR or torchvision ResNet. {error}\n{NEEDS_FACTORY}") from None
+    for name, value in found.network.state_dict().items():
+        if not all(bound.isfinite() for bound in value.aminmax()):
+            raise InputError(f"{name} is not finite: training diverged. Use an earlier checkpoint.")
     return found
 
 

@@ -46,7 +46,8 @@ class CifarResNet(nn.Module):
         self.layer3 = stage(2 * width, 4 * width)
         self.fc = nn.Linear(4 * width, classes)
         for module in self.modules():
-            if isinstance(module, nn.Conv2d):
+            # A network built on the meta device is about to be given its weights.
+            if isinstance(module, nn.Conv2d) and not module.weight.is_meta:
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     @property

@@ -1,7 +1,7 @@
 """Finding a network's tensors in whatever a training script wrapped round them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ State = dict[str, Tensor]
 _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _COUNTERS = {"num_batches_tracked", "n_averaged", "total_ops", "total_params"}
+_MAX_VALUES = 2**32
 _MEAN = re.compile(r"(.*[._])?(means?|mu)")
 _STD = re.compile(r"(.*[._])?(stds?|sds?|sigma)")
 
@@ -76,17 +77,27 @@ def fill(network: nn.Module, state: State, *, assign: bool) -> None:
         raise InputError(f"It lacks {_some(missing)}.")
     if extra := state.keys() - wanted.keys():
         raise InputError(f"The network has no place for {_some(extra)}.")
-    filled = {key: torch.zeros_like(value, device="cpu") for key, value in own.items() if _is_counter(key)}
     for name, key in wanted.items():
         if state[name].shape != own[key].shape:
             raise InputError(f"{name} has shape {tuple(state[name].shape)}, not {tuple(own[key].shape)}.")
-        filled[key] = state[name].detach().to(own[key].dtype).contiguous()
+    if sum(value.numel() for value in own.values() if value.is_meta) > _MAX_VALUES:
+        raise InputError("It has over 4 billion weights.")
+    filled = {
+        key: torch.zeros(value.shape, dtype=value.dtype) for key, value in own.items() if _is_counter(key)
+    }
+    filled |= {key: _converted(name, state[name], own[key].dtype) for name, key in wanted.items()}
     network.load_state_dict(filled, assign=assign)
 
 
 def names(network: nn.Module) -> list[str]:
     """The names of a network's tensors, as `find_state` would give them."""
     return [_unwrapped(key) for key in network.state_dict() if not _is_counter(key)]
+
+
+def _converted(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
+    if value.is_meta or value.layout != torch.strided or value.is_floating_point() != dtype.is_floating_point:
+        raise InputError(f"{name} is quantised, sparse or without data. Save ordinary weights.")
+    return value.detach().to(dtype).contiguous()
 
 
 def _normalization_layer(state: State) -> Normalization | None:
@@ -118,6 +129,6 @@ def _is_counter(key: str) -> bool:
     return key.rpartition(".")[2] in _COUNTERS
 
 
-def _some(keys: Any) -> str:
+def _some(keys: Iterable[object]) -> str:
     listed = sorted(map(str, keys))
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
