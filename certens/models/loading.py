@@ -73,9 +73,10 @@ def _resnet(state: weights.State, choice: _Choice | None, images: Tensor | None)
 
 
 def _built(factory: str, state: weights.State, choice: _Choice | None, images: Tensor | None) -> Classifier:
-    network, own, sigma = call_factory(factory), None, None
-    if isinstance(network, Classifier):
-        network, own, sigma = network.network, (network.normalization, "the factory's own"), network.sigma
+    built = call_factory(factory)
+    network, own, sigma = built, None, None
+    if isinstance(built, Classifier):
+        network, own, sigma = built.network, (built.normalization, "the factory's own"), built.sigma
     if state:
         # No other tensor's name can end in the longest.
         anchor = max(weights.names(network), key=len, default="")
