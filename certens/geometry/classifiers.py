@@ -1,0 +1,66 @@
+"""Sets that hold every gradient of real classifiers: linear heads, and smoothed classifiers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from certens.errors import InputError
+from certens.geometry.balls import Ball, Ellipsoid, dual, norms
+from certens.geometry.certificates import Differences
+from certens.geometry.checks import finite, number
+from certens.geometry.sets import ConvexSet, Polytope
+from certens.maths.normal import Floats
+
+
+def linear_sets(head: Any) -> list[Polytope]:
+    """`class_sets` of an `nn.Linear`, or of its weight (classes, features), in the space of its inputs."""
+    return [Polytope(row) for row in _weight(head)]
+
+
+def head_differences(head: Any, lipschitz: Any, dimension: int) -> Differences:
+    """`difference_sets` of a linear head on features that are `lipschitz`-continuous in ℓ2."""
+    weight, features = _weight(head), Ball(2, number(lipschitz, "the Lipschitz constant"), dimension)
+    return lambda i, j: norms(weight[i] - weight[j], 2) * features
+
+
+def gaussian_smoothing_set(
+    sigma: Any = None, dimension: int | None = None, *, covariance: Any = None
+) -> ConvexSet:
+    """The `uniform_set` of any scores in [0, 1], averaged over Gaussian noise.
+
+    Give `sigma`, one number with the `dimension` or one for each coordinate, or the noise's `covariance`.
+    The set is {s : sᵀΣs ≤ 1/(2π)}, and a half-space's indicator reaches every point of its boundary.
+    """
+    if (sigma is None) == (covariance is None):
+        raise InputError("Give exactly one of sigma and covariance.")
+    if covariance is not None:
+        noise = Ball(2, 1.0, dimension, axes=Ellipsoid(covariance).axes)
+    elif finite(sigma, "sigma").ndim > 1:
+        raise InputError("Give sigma as one number or a flat vector. A matrix goes in as covariance=...")
+    else:
+        noise = _noise(2, sigma, dimension, "sigma")
+    return dual(noise) * (1 / math.sqrt(2 * math.pi))
+
+
+def uniform_smoothing_set(half_width: Any, dimension: int | None = None) -> ConvexSet:
+    """The `uniform_set` of any scores in [0, 1], averaged over noise Λu with u uniform on [−1, 1]ᵈ.
+
+    `half_width` is Λ: one number with the `dimension`, one for each coordinate, or an invertible matrix.
+    The set is {s : ‖Λᵀs‖∞ ≤ ½}.
+    """
+    return dual(_noise(1, half_width, dimension, "the half width")) * 0.5
+
+
+def _noise(p: float, scale: Any, dimension: int | None, name: str) -> Ball:
+    given = finite(scale, name)
+    if given.ndim < 2 and np.any(given <= 0):
+        raise InputError(f"Give values above 0 for {name}.")
+    return Ball(p, 1.0, dimension, axes=given) if given.ndim else Ball(p, given, dimension)
+
+
+def _weight(head: Any) -> Floats:
+    weight = finite(getattr(head, "weight", head), "the weight")
+    if weight.ndim != 2:
+        raise InputError(f"A linear head's weight has shape (classes, features), not {weight.shape}.")
+    return weight

@@ -1,0 +1,114 @@
+"""Polar sets (Petrov et al. 2023, Definition 3), and the largest ball inside several of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certens.errors import InputError
+from certens.geometry.balls import Ball, dual, unit_ball
+from certens.geometry.sets import ConvexSet, Polytope, Sum
+from certens.geometry.widths import Ruler
+from certens.maths.normal import Floats
+
+ROUNDING = 1e-12  # far above float64's error in a sum of products, and far below anything that is printed
+
+
+class Radius(float):
+    """A safe radius, as a float. The true radius lies between it and `at_most`."""
+
+    at_most: float
+
+    def __new__(cls, safe: float, at_most: float = math.inf) -> "Radius":
+        radius = super().__new__(cls, safe)
+        radius.at_most = max(float(at_most), float(safe))
+        return radius
+
+    @property
+    def exact(self) -> bool:
+        """True: this is the largest radius, to nine digits. False: it may be only a safe bound."""
+        return self.at_most <= self * (1 + 1e-9)
+
+
+@dataclass(frozen=True, eq=False)
+class Polar:
+    """{δ : ρ(δ − centre) ≤ gap}, with ρ the support function of `gradients`. It holds the origin.
+
+    Only the region of a local certificate has a centre.
+    """
+
+    gradients: ConvexSet
+    gap: float
+    centre: Floats | None = None
+
+    def holds(self, points: Floats) -> NDArray[np.bool_]:
+        """Whether each of (n, dimension) points is inside."""
+        return self.gradients.heights(points if self.centre is None else points - self.centre) <= self.gap
+
+    def reach(self, directions: Floats) -> Floats:
+        """The largest t with t·direction inside, for each of (n, dimension) directions."""
+        heights = self.gradients.heights(directions)
+        if self.centre is None:
+            return _divide(self.gap, heights)
+        # ρ(tv − c) ≥ tρ(v) − ρ(c) bounds t from above.
+        outside = _divide(self.gap + self.gradients.heights(self.centre[None]), heights)
+        low, high = np.zeros_like(outside), np.where(heights > 0, outside, 0)
+        for _ in range(60):
+            middle = (low + high) / 2
+            inside = self.holds(middle[:, None] * directions)
+            low, high = np.where(inside, middle, low), np.where(inside, high, middle)
+        return np.where(heights > 0, low, np.inf)
+
+    def radius(self, ruler: Ruler, *, fine: bool) -> Radius:
+        """The largest multiple of the ruler's ball inside."""
+        if self.centre is not None:
+            return self._radius_off_centre(ruler, self.centre)
+        width = ruler.fine(self.gradients) if fine else ruler.rough(self.gradients)
+        return Radius(*(self.gap / float(end) if end > 0 else math.inf for end in (width.high, width.low)))
+
+    def _radius_off_centre(self, ruler: Ruler, centre: Floats) -> Radius:
+        facets, ball = self.gradients, ruler.ball
+        if isinstance(facets, Ball) and facets.p == 1 and facets.axes.ndim == 1:  # the region is a box
+            room = self.gap / facets.extents() + np.stack([centre, -centre])
+            exact = _divide(np.maximum(room, 0), ball.extents()).min()
+        elif (normals := facets.corners()) is not None:
+            exact = _divide(np.maximum(self.gap + normals @ centre, 0), ball.heights(normals)).min()
+        else:
+            room = max(self.gap - facets.heights(-centre[None])[0], 0)
+            safe = Polar(facets, room).radius(ruler, fine=True)
+            return Radius(safe, self.reach(ball.peaks(facets.peaks(-centre[None])))[0])
+        return Radius(exact, exact)
+
+
+def largest_ball(limits: Sequence[Polar], ball: Ball | Polytope) -> Radius:
+    """The largest multiple of `ball` inside all the limits, rounded down."""
+    ruler, safe, at_most = Ruler(ball), math.inf, math.inf
+    rough = [limit.radius(ruler, fine=False) for limit in limits]
+    for index in np.argsort(rough):
+        if rough[index] >= safe:  # neither this limit nor a later one can bind
+            break
+        radius = rough[index] if rough[index].exact else limits[index].radius(ruler, fine=True)
+        safe, at_most = min(safe, radius), min(at_most, radius.at_most)
+    return Radius(safe * (1 - ROUNDING), at_most)
+
+
+def region_limit(region: ConvexSet) -> Polar:
+    """A ball or a polytope of perturbations, on or off the origin, written as a polar set."""
+    whole = region.as_sum()
+    if len(whole.terms) == 1 and isinstance(whole.terms[0][1], Ball):
+        centre, shape = whole.offset, unit_ball(Sum(0 * whole.offset, whole.terms), None)
+    elif (corners := region.corners()) is not None:
+        centre, shape = corners.mean(0), Polytope(corners - corners.mean(0))
+    else:
+        raise InputError("A region is one ball, which may be shifted, or a Polytope. Give one of these.")
+    limit = Polar(dual(shape), 1.0, centre if centre.any() else None)
+    if limit.gradients.heights(-centre[None])[0] > 1 + ROUNDING:
+        raise InputError("The region does not hold the input. Give it as perturbations: subtract the input.")
+    return limit
+
+
+def _divide(room: Floats | float, rates: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.divide(room, rates, out=np.full(rates.shape, np.inf), where=rates > 0)
