@@ -1,3 +1,47 @@
 """Robustness certificates for smoothed classifiers and their ensembles."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from certens.errors import InputError
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from certens.certification.api import certify as certify
+    from certens.certification.api import predict as predict
+    from certens.certification.monitor import Monitor as Monitor
+    from certens.certification.result import Result as Result
+    from certens.geometry import best_weights as best_weights
+    from certens.maths.first_order import first_order_radius as first_order_radius
+    from certens.maths.regimes import regimes as regimes
+    from certens.maths.threats import Threat as Threat
+    from certens.models import load_model as load_model
+    from certens.runs.store import load_run as load_run
+
+# Each name is imported when it is first used, so that the command line starts without torch.
+_HOMES = {
+    "certify": "certification.api",
+    "predict": "certification.api",
+    "Monitor": "certification.monitor",
+    "Result": "certification.result",
+    "best_weights": "geometry",
+    "first_order_radius": "maths.first_order",
+    "regimes": "maths.regimes",
+    "Threat": "maths.threats",
+    "load_model": "models",
+    "load_run": "runs.store",
+}
+__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name == "geometry":
+        return import_module("certens.geometry")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'certens' has no attribute {name!r}")
+    return getattr(import_module(f"certens.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "geometry", "__version__"]

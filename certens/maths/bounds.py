@@ -25,7 +25,9 @@ class Method:
     balls: tuple[Ball, ...]
 
     def __post_init__(self) -> None:
-        needed = max(binomial.fewest_trials(self.miss_alpha * self.schedule.shares[-1]), 2 if self.order else 1)
+        needed = max(
+            binomial.fewest_trials(self.miss_alpha * self.schedule.shares[-1]), 2 if self.order else 1
+        )
         if self.n < needed:
             raise InputError(
                 f"n={self.n} can never certify anything at alpha={self.alpha}, even if every vote agrees. "

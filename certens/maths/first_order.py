@@ -12,7 +12,9 @@ from certens.maths.normal import Floats, largest_gradient
 from certens.maths.regimes import as_floats
 from certens.maths.slab import Slab, worst_slab, zeroth_order
 
-SLAB_BELOW = 0.05  # of M(q): with less of the gradient across the perturbation, the dual gains next to nothing
+SLAB_BELOW = (
+    0.05  # of M(q): with less of the gradient across the perturbation, the dual gains next to nothing
+)
 _GRADIENT_CAP = 0.9999  # of M(q): at the cap itself, the best multipliers are infinite
 _SMALLEST_MISS = 1e-15  # under this the dual's nodes no longer cover the misses
 _NEAREST = 1e-3  # closer in, L(s) is so nearly a line that the multipliers cannot be told apart

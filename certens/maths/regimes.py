@@ -1,5 +1,6 @@
 """Whether ensembling helped: the regimes and agreement cases of Petrov et al. 2023."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,24 +103,29 @@ def agreement(probabilities: Any) -> Labels:
     return np.array(AGREEMENTS)[np.where(same_top, np.where(same_two, 0, 1), 2)]
 
 
-def diagnose(members: Integers, ensemble: Integers, estimate: Floats, alpha: float) -> Diagnosis:
-    """Label an ensemble from class counts, and say whether confidence intervals confirm the label.
+def diagnose(
+    members: Integers, ensembles: Mapping[str, Integers], weights: ArrayLike, alpha: Floats
+) -> dict[str, Diagnosis]:
+    """Label each ensemble from class counts, and say whether confidence intervals confirm the label.
 
-    `members` is (inputs, members, classes). `ensemble` and `estimate`, the ensemble's estimated
-    probabilities, are (inputs, classes). `alpha` is the share of one classifier.
+    `members` is (inputs, members, classes), and each ensemble (inputs, classes). The intervals of one input
+    hold together with probability 1 − `alpha`, which is (inputs,).
     """
-    probabilities = members / members.sum(-1, keepdims=True)
-    member_gaps, gap = gaps(probabilities), gaps(estimate)
-    regime = compare(gap, member_gaps)
-    (low, high), (lows, highs) = _gap_interval(ensemble, alpha), _gap_interval(members, alpha)
-    proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
-    confirmed = np.select([regime == name for name in REGIMES], proofs, default=False)
-    return Diagnosis(
-        regime, confirmed, agreement(probabilities), gap, member_gaps.max(-1), member_gaps.min(-1)
-    )
+    samples, share = members[:, 0].sum(-1), alpha / (members.shape[1] + len(ensembles))
+    probabilities = members / samples[:, None, None]
+    member_gaps, agreed = gaps(probabilities), agreement(probabilities)
+    lows, highs = _gap_interval(members, share[:, None])
+    found = {}
+    for name, counts in ensembles.items():
+        gap = gaps(np.asarray(weights) @ probabilities if name == "mixture" else counts / samples[:, None])
+        regime, (low, high) = compare(gap, member_gaps), _gap_interval(counts, share)
+        proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
+        confirmed = np.select([regime == label for label in REGIMES], proofs, default=False)
+        found[name] = Diagnosis(regime, confirmed, agreed, gap, member_gaps.max(-1), member_gaps.min(-1))
+    return found
 
 
-def _gap_interval(counts: Integers, alpha: float) -> tuple[Floats, Floats]:
+def _gap_interval(counts: Integers, alpha: Floats) -> tuple[Floats, Floats]:
     # Bounds that hold for every class also hold for the sorted probabilities, rank by rank.
     ranked, trials, share = np.stack(top_two(counts)), counts.sum(-1), alpha / (2 * counts.shape[-1])
     low, high = binomial.lower_bound(ranked, trials, share), binomial.upper_bound(ranked, trials, share)

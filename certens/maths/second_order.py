@@ -70,7 +70,10 @@ def march_l1(problems: Problems, to_beat: Floats) -> list[March | None]:
 
 
 def _march(problems: Problems, rows: Integers, l1_radius: Floats | None) -> list[March | None]:
-    rho, goal = problems.start[rows], np.full(len(rows), dual.MAX_DISTANCE) if l1_radius is None else l1_radius
+    rho, goal = (
+        problems.start[rows],
+        np.full(len(rows), dual.MAX_DISTANCE) if l1_radius is None else l1_radius,
+    )
     steps: list[list[Floats]] = [[] for _ in rows]
     mu, solved_at = np.empty((len(rows), 4)), rho.copy()
     active = np.arange(len(rows))
@@ -83,7 +86,9 @@ def _march(problems: Problems, rows: Integers, l1_radius: Floats | None) -> list
         if count == 0:
             slab = worst_slab(known.miss_probability, assumed.along)
             mu = newton.start_from(replace(slab, distance=rho), assumed.across)
-        mu[active], solved_at[active], _ = newton.minimise(assumed, mu[active], solved_at[active], rho[active])
+        mu[active], solved_at[active], _ = newton.minimise(
+            assumed, mu[active], solved_at[active], rho[active]
+        )
 
         bound = dual.proven_bound(known, mu[active], rho[active])
         length = -quantile(np.clip(bound, 1e-6, 0.5)) * (1 - 1e-6)

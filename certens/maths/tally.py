@@ -48,6 +48,9 @@ class Summary:
         """(inputs, classifiers)"""
         return self.counts.sum(-1) - np.take_along_axis(self.counts, self.top[..., None], -1)[..., 0]
 
+    def __getitem__(self, rows: Integers) -> "Summary":
+        return Summary(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
+
     @staticmethod
     def join(parts: Sequence["Summary"]) -> "Summary":
         columns = ([getattr(part, field.name) for part in parts] for field in fields(Summary))
@@ -92,7 +95,9 @@ def means(tally: Tally, estimator: str) -> tuple[Floats, Floats, Floats]:
     """X, Y and Z: the mean of `z` over each half and over all samples, as (classifiers, d)."""
     assert tally.sums is not None
     n = tally.counts[0].sum()
-    first, second = (1 - centre(tally.pilot_rate, estimator))[:, None] * tally.sums[:, -1:] - tally.sums[:, :-1]
+    first, second = (1 - centre(tally.pilot_rate, estimator))[:, None] * tally.sums[:, -1:] - tally.sums[
+        :, :-1
+    ]
     return first / (n // 2), second / (n - n // 2), (first + second) / n
 
 
@@ -131,7 +136,10 @@ def _curvature(tally: Tally, ball: Ball, features: Features) -> Floats:
     for k, moments in enumerate(tally.moments):
         block = moments if len(own) == len(moments) else moments[np.ix_(own, own)]
         if ball.norm == "l1":
-            found[k] = block.diagonal().max(), max(np.abs(row[i + 1 :]).max(initial=0) for i, row in enumerate(block))
+            found[k] = (
+                block.diagonal().max(),
+                max(np.abs(row[i + 1 :]).max(initial=0) for i, row in enumerate(block)),
+            )
         else:
             found[k, 0] = np.linalg.eigvalsh(block, UPLO="U")[-1]
         found[k, 0] -= tally.counts[k].sum() - tally.counts[k, tally.top[k]]

@@ -126,7 +126,9 @@ def _resolve_one(threat: str | Threat, shape: tuple[int, ...]) -> tuple[str, str
     if threat.norm not in NORMS:
         raise InputError(f"Unknown norm {threat.norm!r} in a threat. The norms are l1, l2 and linf.")
     if (threat.mask is None) == (threat.basis is None):
-        raise InputError("A Threat takes either a mask or a basis. For the whole space, write 'l2' or the like.")
+        raise InputError(
+            "A Threat takes either a mask or a basis. For the whole space, write 'l2' or the like."
+        )
     if threat.mask is not None:
         return f"{threat.norm}:{threat.name or 'mask'}", threat.norm, _from_mask(threat.mask, shape)
     if threat.norm != "l2":
@@ -138,7 +140,9 @@ def _named_mask(threat: str, place: str, shape: tuple[int, ...]) -> np.ndarray:
     mask = np.zeros(shape, dtype=bool)
     if place in _COLOURS:
         if len(shape) < 2 or shape[0] != 3:
-            raise InputError(f"The threat {threat} needs three channels first, but an input's shape is {shape}.")
+            raise InputError(
+                f"The threat {threat} needs three channels first, but an input's shape is {shape}."
+            )
         mask[_COLOURS.index(place)] = True
     elif channel := re.fullmatch(r"channel(\d+)", place):
         if not shape or int(channel[1]) >= shape[0]:
@@ -147,7 +151,9 @@ def _named_mask(threat: str, place: str, shape: tuple[int, ...]) -> np.ndarray:
     elif patch := _PATCH.fullmatch(place):
         height, width = int(patch[1]), int(patch[2] or patch[1])
         rows, columns = (0, 0, *shape)[-2:]
-        top, left = (int(patch[3]), int(patch[4])) if patch[3] else ((rows - height) // 2, (columns - width) // 2)
+        top, left = (
+            (int(patch[3]), int(patch[4])) if patch[3] else ((rows - height) // 2, (columns - width) // 2)
+        )
         if min(top, left) < 0 or top + height > rows or left + width > columns:
             raise InputError(f"The patch of the threat {threat} does not fit in an input of shape {shape}.")
         mask[..., top : top + height, left : left + width] = True
@@ -174,10 +180,14 @@ def _from_mask(mask: Any, shape: tuple[int, ...]) -> Subspace:
 
 def _from_basis(basis: Any, shape: tuple[int, ...]) -> Subspace:
     if math.prod(np.shape(basis)) > _LARGEST_BASIS:
-        raise InputError(f"A basis may hold {_LARGEST_BASIS:,} numbers at most. Use fewer vectors, or a mask.")
+        raise InputError(
+            f"A basis may hold {_LARGEST_BASIS:,} numbers at most. Use fewer vectors, or a mask."
+        )
     vectors, size = as_floats(basis), math.prod(shape)
     if vectors.shape[1:] not in (shape, (size,)):
-        raise InputError(f"A basis needs one vector a row, of shape {shape} or flat, but has {vectors.shape}.")
+        raise InputError(
+            f"A basis needs one vector a row, of shape {shape} or flat, but has {vectors.shape}."
+        )
     vectors = vectors.reshape(-1, size)
     lengths = np.linalg.norm(vectors, axis=1)
     if not np.isfinite(lengths).all() or not lengths.any():

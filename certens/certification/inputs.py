@@ -1,0 +1,96 @@
+"""Checking what a caller hands over, before any long work."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from certens.data import to_float
+from certens.errors import InputError
+from certens.maths.normal import Integers
+from certens.models import Classifier
+
+Models = nn.Module | Sequence[nn.Module]
+
+# The mean distance of an input's values from the model's range. An adversarial example strays far less,
+# and an image that was centred, normalised or left in 0–255 far more.
+_STRAY = 0.01
+
+
+def as_members(models: Models) -> list[nn.Module]:
+    members = list(models) if isinstance(models, Sequence | nn.ModuleList) else [models]
+    if not members or not all(isinstance(member, nn.Module) for member in members):
+        raise InputError(
+            "Give an nn.Module or a list of them. For a checkpoint, use certens.load_model(path)."
+        )
+    return members
+
+
+def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
+    """A checked batch. Bytes stay bytes until they are used; loaded models' images get channels first."""
+    batch = inputs.detach() if isinstance(inputs, Tensor) else to_float(inputs)
+    if batch.ndim < 2 or not batch.numel():
+        raise InputError(
+            f"The inputs must be a batch of one or more, but have the shape {tuple(batch.shape)}."
+        )
+    channels = {len(member.normalization.mean) if isinstance(member, Classifier) else 0 for member in members}
+    if channels == {3} and batch.ndim == 4 and batch.shape[1] != 3 and batch.shape[3] == 3:
+        batch = batch.permute(0, 3, 1, 2)
+    rows = max(2**22 // batch[0].numel(), 1)
+    for start in range(0, len(batch), rows):
+        check_values(to_float(batch[start : start + rows]), range(start, start + rows), members)
+    return batch
+
+
+def check_values(batch: Tensor, indices: Sequence[int], members: Sequence[nn.Module]) -> None:
+    """Refuse float inputs that are not finite, or not in the units of a loaded model."""
+    flat = batch.flatten(1)
+    if len(bad := (~flat.isfinite().all(1)).nonzero()):
+        raise InputError(
+            f"Input {indices[int(bad[0])]} has values that are not finite. Mend it or leave it out."
+        )
+    if any(isinstance(module, Classifier) for member in members for module in (member, *member.children())):
+        low, high = Classifier.input_range
+        if len(bad := ((flat - flat.clamp(low, high)).abs().mean(1) > _STRAY).nonzero()):
+            row = flat[int(bad[0])]
+            raise InputError(
+                f"Input {indices[int(bad[0])]} runs from {row.min():.3g} to {row.max():.3g}, so sigma would be "
+                "in the wrong units. Give images in [0, 1] or as uint8, and not normalised."
+            )
+
+
+def as_labels(labels: Any, count: int) -> Integers:
+    found = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if found.shape != (count,) or found.dtype.kind not in "iu":
+        raise InputError(
+            f"Give one integer label for each of the {count} inputs, not {found.dtype} {found.shape}."
+        )
+    return found.astype(np.int64)
+
+
+def numbered(batch: Tensor, indices: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    return ((int(index), to_float(x)) for index, x in zip(indices, batch, strict=True))
+
+
+def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
+    """The σ that was asked for, or else the one that every member was trained with."""
+    if asked is not None:
+        return float(asked)
+    recorded = {member.sigma if isinstance(member, Classifier) else None for member in members}
+    if len(recorded) > 1 or not (sigma := recorded.pop()):
+        raise InputError(
+            "Give sigma (--sigma), the deviation of the noise: the models do not record one between them."
+        )
+    return sigma
+
+
+def probe_batch(examples: Tensor, sigma: float, device: torch.device) -> Tensor:
+    """A few noisy inputs. Their noise is fixed and their number is prime, unlike a layer's sizes."""
+    rows = 3 if examples[0].numel() > 2**15 else 13
+    clean = to_float(examples[:rows]).cpu()[torch.arange(rows, device="cpu") % len(examples[:rows])]
+    noise = torch.empty_like(clean, memory_format=torch.contiguous_format)
+    return (
+        (noise.normal_(0, sigma, generator=torch.Generator().manual_seed(0)) + clean).contiguous().to(device)
+    )

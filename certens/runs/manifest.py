@@ -1,0 +1,146 @@
+"""`run.json`: what made a run, and all that is needed to solve its tallies."""
+
+import hashlib
+import json
+import platform
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+import certens
+from certens.certification.job import Job
+from certens.errors import InputError
+from certens.maths.bounds import Method
+from certens.maths.stopping import Schedule
+from certens.maths.threats import Ball
+from certens.models import fingerprint
+from certens.runs.loading import Loaded
+from certens.runs.settings import RunSettings
+from certens.sampling.engine import Engine
+from certens.sampling.votes import Panel
+
+FORMAT = 1
+_HASHES = ("checkpoints", "data", "subspaces")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A run goes on only with the same `settings`. `origin` is for people, and is never compared."""
+
+    settings: dict[str, Any]
+    balls: list[dict[str, Any]]
+    classes: int
+    origin: dict[str, Any]
+
+    @cached_property
+    def method(self) -> Method:
+        balls = tuple(Ball(**ball | {"inside": tuple(ball["inside"])}) for ball in self.balls)
+        plain = {name: self.settings[name] for name in ("sigma", "alpha", "order", "estimator", "two_sided")}
+        return Method(**plain, schedule=Schedule(**self.settings["schedule"]), balls=balls)
+
+    @cached_property
+    def panel(self) -> Panel:
+        return Panel.of(self.settings["weights"], self.settings["consensus"], self.settings["classifiers"])
+
+    @property
+    def stops_early(self) -> bool:
+        return len(self.method.schedule.looks) > 1
+
+    def changed(self, **settings: Any) -> "Manifest":
+        return replace(self, settings=self.settings | settings)
+
+    def check_same(self, settings: dict[str, Any], folder: object) -> None:
+        """Refuse settings that are not the run's, naming the first few that differ."""
+        differences = [
+            f"other {name}"
+            if name in (*_HASHES, "schedule")
+            else f"{name}={self.settings[name]} and not {value}"
+            for name, value in json.loads(json.dumps(settings)).items()
+            if self.settings[name] != value
+        ]
+        if len(differences) > 1 and differences[-1] == "other schedule":  # it follows from the others
+            differences.pop()
+        if differences:
+            raise InputError(
+                f"The run in {folder} was made with {', '.join(differences[:4])}. Nothing was changed.\n"
+                "Repeat its settings (see run.json) to go on with it, or choose another --out."
+            )
+
+    def dumps(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+
+    @staticmethod
+    def loads(text: str | bytes, path: object) -> "Manifest":
+        try:
+            stored = json.loads(text)
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{path} has format {stored['format']}, from a newer certens; this one reads up to {FORMAT}. "
+                    "Upgrade certens to open it."
+                )
+            manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
+            manifest.method, manifest.panel  # noqa: B018 (a damaged file fails here, and not later)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged, or not from certens: {error!r}.") from None
+        return manifest
+
+
+def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
+    """The settings that define a run's certificates, except its seed and precision."""
+    subspaces = hashlib.sha256()
+    for ball, space in job.balls.items():
+        # An orthonormal basis is not unique, but its projection of a fixed vector is.
+        if space.basis is not None:
+            shadow = space.project(np.cos(np.arange(space.basis.shape[1]))) @ space.basis
+            subspaces.update((shadow.round(5) + 0.0).astype("<f8").tobytes())
+        if space.coordinates is not None:
+            subspaces.update(ball.name.encode() + space.coordinates.astype("<i8").tobytes())
+    as_given = (
+        "n0",
+        "n",
+        "alpha",
+        "estimator",
+        "two_sided",
+        "consensus",
+        "tolerance",
+        "drop_wrong",
+        "keep_gradients",
+    )
+    return {
+        "sigma": job.sigma,
+        "order": job.method.order,
+        **{name: getattr(settings, name) for name in as_given},
+        "radii": sorted(map(float, settings.radii or ())),
+        "threats": [ball.name for ball in job.balls if ball.wanted],
+        "weights": job.panel.weights,
+        "classifiers": job.panel.names,
+        "device": job.device.type,
+        "normalize": [member.normalization.name for member in loaded.members],
+        "checkpoints": [fingerprint(member) for member in loaded.members],
+        "data": loaded.dataset.fingerprint(),
+        "subspaces": subspaces.hexdigest(),
+        "schedule": asdict(job.method.schedule),
+    }
+
+
+def describe(job: Job, engine: Engine, loaded: Loaded, settings: RunSettings) -> Manifest:
+    origin = {
+        "checkpoints": list(map(str, settings.checkpoints)),
+        "architectures": [member.architecture for member in loaded.members],
+        "data": str(settings.data),
+        "shape": job.shape,
+        "device": torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else platform.machine(),
+        "versions": {
+            "certens": certens.__version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
+        },
+    }
+    chosen = {"seed": job.seed, "precision": engine.precision} | identity(job, loaded, settings)
+    return Manifest(chosen, [asdict(ball) for ball in job.balls], engine.classes, origin)

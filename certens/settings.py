@@ -1,0 +1,92 @@
+"""Every setting of a certification, declared once for Python, flags and config files.
+
+This module imports nothing heavy, so that `--help` and a mistyped flag answer at once.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from certens.errors import InputError
+
+# Float32 noise is coarse beyond five deviations, and larger samples would start to rest on that tail.
+MOST_SAMPLES = 10**7
+
+
+def setting(default: Any, description: str, *choices: object) -> Any:
+    """A field of a settings class. The command line makes a flag of it."""
+    return field(default=default, metadata={"help": description, "choices": choices})
+
+
+def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Which smoothed classifiers, and how they are sampled. None leaves the choice to certens."""
+
+    sigma: float | None = setting(None, "deviation of the noise, in input units; else the checkpoints' own")
+    n: int = setting(100_000, "noisy samples for each input")
+    alpha: float = setting(0.001, "chance of a false result, for each input and classifier")
+    seed: int | None = setting(None, "seed of the noise; else one is drawn and recorded")
+    weights: Sequence[float] | None = setting(None, "the members' weights in the ensembles; else equal")
+    consensus: int | None = setting(None, "add the K-consensus ensemble, with this K")
+    classifiers: Sequence[str] | None = setting(None, "only these, such as member0 or mixture; else all")
+    device: str | None = setting(None, "cpu, cuda or cuda:N; else a GPU if there is one")
+    precision: str | None = setting(
+        None, "else float32 on a CPU and float16 on a GPU", "float32", "float16", "bfloat16"
+    )
+    batch_size: int | None = setting(None, "the largest batch to use")
+    compile: bool | None = setting(None, "true or false; else compile when the job is long enough")
+
+    def __post_init__(self) -> None:
+        for name, declared in self.__dataclass_fields__.items():
+            value, choices = getattr(self, name), declared.metadata["choices"]
+            if choices and value is not None and value not in choices:
+                raise InputError(f"Unknown {name} {value!r}. Use one of {', '.join(map(str, choices))}.")
+        if self.sigma is not None and not 0 < self.sigma < math.inf:
+            raise InputError(f"sigma must be positive and finite, not {self.sigma}.")
+        if not 0 < self.alpha < 1:
+            raise InputError(
+                f"alpha is a probability of failure, strictly between 0 and 1, not {self.alpha}."
+            )
+        check_integer("n", self.n, 1, MOST_SAMPLES)
+        for name, least in (("seed", 0), ("batch_size", 1), ("consensus", 1)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Sampling):
+    """The keywords of `certens.certify`."""
+
+    n0: int = setting(100, "pilot samples, which choose the class and are not used again")
+    threats: Sequence[str] = setting(
+        ("l2", "l1", "linf"), "l1, l2 or linf, alone or on a subspace, as in l2:red or l1:patch8"
+    )
+    order: int | None = setting(None, "0 is Cohen et al.; else 1, or 0 when stopping early", 0, 1, 2)
+    estimator: str = setting("adaptive", "the gradient's intervals", "adaptive", "subgaussian")
+    two_sided: bool = setting(False, "bound the runner-up too, to certify a top class under one half")
+    radii: Sequence[float] | None = setting(None, "stop each input once these l2 radii are decided")
+    tolerance: float | None = setting(None, "stop each input once more samples would add less radius")
+    drop_wrong: bool = setting(False, "when stopping early, also stop inputs whose class is wrong")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("n0", self.n0, 1, MOST_SAMPLES)
+        if self.stops_early and (self.order or self.two_sided):
+            raise InputError(
+                "Stopping early gives one-sided radii of order 0, as the other bounds need a fixed n. "
+                "Leave out either radii and tolerance, or order and two_sided."
+            )
+        if self.drop_wrong and not self.stops_early:
+            raise InputError("drop_wrong applies when stopping early. Give radii or a tolerance too.")
+
+    @property
+    def stops_early(self) -> bool:
+        return self.tolerance is not None or (self.radii is not None and len(self.radii) > 0)
