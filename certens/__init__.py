@@ -32,7 +32,7 @@ _HOMES = {
     "load_model": "models",
     "load_run": "runs.store",
 }
-__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+__all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

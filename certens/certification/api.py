@@ -56,6 +56,7 @@ def predict(
     as their `logits` ensemble. The other keywords are the fields of `certens.settings.Sampling`.
     """
     chosen, members = Sampling(sigma=sigma, **settings), as_members(models)
+    check_predictable(chosen)
     batch = as_batch(inputs, members)
     smoothing = Smoothing(members, batch, chosen)
     with smoothing.engine() as engine:
@@ -74,10 +75,6 @@ def predictions(
     progress: bool = False,
 ) -> Iterator[tuple[int, int]]:
     """Each input's index and the main classifier's answer, in the order of the inputs."""
-    if settings.n < (needed := binomial.fewest_trials(settings.alpha / 2)):
-        raise InputError(
-            f"n={settings.n} can never predict anything at alpha={settings.alpha}. The smallest n that can is {needed}."
-        )
     plan = Plan(smoothing.sigma, smoothing.seed, n0=0, looks=(settings.n,))
     main = smoothing.panel.names.index(smoothing.panel.main)
     engine.prepare(count * settings.n)
@@ -88,3 +85,11 @@ def predictions(
                 binomial.tie_p_value(*top_two(counts)) <= settings.alpha, counts.argmax(-1), ABSTAIN
             )
             yield from zip([tally.index for tally in tallies], answers.tolist(), strict=True)
+
+
+def check_predictable(settings: Sampling) -> None:
+    if settings.n < (needed := binomial.fewest_trials(settings.alpha / 2)):
+        raise InputError(
+            f"n={settings.n} can never predict anything at alpha={settings.alpha}, even if every vote agrees. "
+            f"The smallest n that can is {needed}."
+        )

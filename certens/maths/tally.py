@@ -1,7 +1,7 @@
 """The seam between sampling and solving: one input's counts and sums, and the few numbers kept of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -115,6 +115,18 @@ def summarise(tally: Tally, balls: Mapping[Ball, Subspace], features: Features |
         curvature = np.stack([_curvature(tally, ball, features) for ball in balls], 1)[None]
     pilot = tally.top[None], tally.pilot_rate[None]
     return Summary(np.array([tally.index]), *pilot, tally.counts[None], gradient, curvature)
+
+
+def extrapolate(summary: Summary, n: int) -> Summary:
+    """What a sample of `n` might look like if it had the same shares. No bound from it is valid."""
+    growth = n / summary.samples
+    edges = (summary.counts.cumsum(-1) * growth[:, None, None]).round().astype(np.int64)
+    gradient = summary.gradient
+    if gradient is not None:  # X·Y is unbiased, and what ‖X‖² has above it is noise that shrinks as 1/n
+        gradient, signal = gradient.copy(), np.maximum(gradient[..., 0], 0)
+        noise = np.maximum(gradient[..., 1] ** 2 - signal, 0)
+        gradient[..., 1] = np.sqrt(signal + noise / growth[:, None, None, None])
+    return replace(summary, counts=np.diff(edges, prepend=0), gradient=gradient)
 
 
 def _statistics(x: Floats, y: Floats, z: Floats) -> Floats:

@@ -42,7 +42,7 @@ class Sources(Sampling):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings, Sources):
-    """The settings of `certens certify`."""
+    """Certify checkpoints and their ensembles into the folder --out. The same command resumes a run."""
 
     shard: str | None = setting(None, "I/K: do only share I of K, from 0; under torchrun, the rank's")
     keep_gradients: bool = setting(False, "store each input's gradient estimate too")

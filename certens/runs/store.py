@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -41,7 +41,7 @@ class Run:
             return Run(folder, Manifest.loads((folder / "run.json").read_bytes(), folder / "run.json"))
         if strays:
             raise InputError(
-                f"{folder} holds {strays[0]} but no run.json, so it is not a whole run. Choose another folder."
+                f"{folder} holds {strays[0]} but no run.json, so it is no run. Choose another folder."
             )
         return None
 
@@ -81,10 +81,10 @@ class Run:
             with path.open("rb") as file:
                 yield from file
 
-    def records(self) -> Iterator[Records]:
+    def records(self, skip: Container[int] = ()) -> Iterator[Records]:
         """Each finished input once, in no order, a few at a time."""
         rows = min(max(_COUNTS_AT_ONCE // (len(self.manifest.panel.names) * self.manifest.classes), 1), 512)
-        lines = (line for _, line in self._first_lines())
+        lines = (line for index, line in self._first_lines() if index not in skip)
         while chunk := list(islice(lines, rows)):
             yield records.decode(chunk, self.manifest.classes)
 
@@ -114,7 +114,7 @@ class Run:
 
 
 def load_run(folder: str | os.PathLike[str]) -> Result:
-    """A stored run, as far as it got, as `certens.certify` would have returned it. `index` names its inputs."""
+    """A stored run, as far as it got, as `certens.certify` returns it. `index` names its inputs."""
     run = Run.open(folder)
     if not run.done():
         raise InputError(f"The run in {folder} has not finished any input yet.")

@@ -1,0 +1,5 @@
+import sys
+
+from certens.cli import main
+
+sys.exit(main())

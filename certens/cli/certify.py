@@ -1,0 +1,21 @@
+from collections.abc import Sequence
+
+from certens.cli.flags import parse
+from certens.runs.settings import RunSettings
+
+
+def main(arguments: Sequence[str]) -> None:
+    certify(parse(RunSettings, "certify", arguments, "checkpoints"))
+
+
+def certify(settings: RunSettings) -> None:
+    from certens.reports.summary import summary
+    from certens.runs.loading import note
+    from certens.runs.runner import certify_run
+
+    run, tables = certify_run(settings)
+    if tables is None:
+        note(f"This shard is done. The last one to finish writes the tables in {run.folder}.")
+    else:
+        print(summary(run.manifest, tables))
+        note(f"The certificates are in {run.folder / 'certificates.csv'}.")

@@ -1,0 +1,60 @@
+"""Flags and config files, derived from a dataclass whose fields are made with `settings.setting`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+import jsonargparse
+
+from certens.errors import InputError
+
+T = TypeVar("T")
+
+_FIRST = ("data", "out", "sigma")
+
+
+def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:
+    """The settings from `--config FILE`, where a flag does not say otherwise. `kind`'s docstring is the help."""
+    declared = sorted(fields(kind), key=lambda field: field.name not in _FIRST)  # type: ignore[arg-type]
+    parser = jsonargparse.ArgumentParser(
+        prog=f"certens {command}",
+        usage=f"certens {command} {f'{positional.upper()} ' if positional else ''}[--FLAG VALUE ...]",
+        description=kind.__doc__,
+        exit_on_error=False,
+        print_config=None,
+        formatter_class=argparse.HelpFormatter,
+        allow_abbrev=False,
+    )
+    for field in declared:
+        name = field.name if field.name == positional else f"--{field.name.replace('_', '-')}"
+        parser.add_argument(name, **_flag(field, field.name == positional))
+    parser.add_argument("--config", action="config", metavar="FILE", help="these settings as YAML; flags win")
+
+    # The later of two values wins, so the files go first.
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    early.add_argument("--config", action="append", default=[])
+    try:
+        found, rest = early.parse_known_args(arguments)
+        given = parser.parse_args([*(f"--config={path}" for path in found.config), *rest])
+    except argparse.ArgumentError as error:
+        raise InputError(f"{' '.join(str(error).split())}\nSee certens {command} --help.") from None
+    return kind(**{field.name: given[field.name] for field in declared if given[field.name] is not None})
+
+
+def _flag(field: "Field[Any]", positional: bool) -> dict[str, Any]:
+    kind: Any = field.type
+    usual = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+    shown = "" if usual is None or usual is False or usual == "" else f" (default: {usual})"
+    flag: dict[str, Any] = {"help": f"{field.metadata['help']}{shown}".replace("%", "%%")}
+    if kind is bool:
+        return flag | {"action": "store_true"}
+    if isinstance(kind, UnionType):
+        (kind,) = (option for option in get_args(kind) if option is not NoneType)
+    if get_origin(kind) is not None:
+        kind, flag["nargs"] = get_args(kind)[0], "*" if positional else "+"
+    elif positional:
+        flag["nargs"] = "?"
+    choices = ",".join(map(str, field.metadata["choices"]))
+    return flag | {"type": kind, "metavar": f"{{{choices}}}" if choices else field.name.upper()}

@@ -1,0 +1,46 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from certens.cli import verify
+from certens.cli.flags import parse
+from certens.errors import InputError
+from certens.settings import Settings, setting
+
+_CHANGEABLE = ("alpha", "estimator", "order", "two_sided")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(verify.Options):
+    """Solve a run's stored tallies again, with no model. Keeping the best of several solves voids alpha."""
+
+    out: str = setting("", "the new run's folder")
+    alpha: float | None = setting(None, "else the run's")
+    estimator: str | None = setting(None, "else the run's", "adaptive", "subgaussian")
+    order: int | None = setting(None, "at most the one that was sampled; else the run's", 0, 1, 2)
+    two_sided: bool = setting(False, "bound the runner-up too")
+    what_if: Sequence[int] = setting((), "store nothing, and forecast the average radii at these values of n")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.out) == bool(self.what_if):
+            raise InputError("Give either --out RUN2 for new certificates, or --what-if N for a forecast.")
+        for n in self.what_if or [1]:
+            Settings(n=n, **self.changes())
+
+    def changes(self) -> dict:
+        given = {name: getattr(self, name) for name in _CHANGEABLE}
+        return {name: value for name, value in given.items() if value is not None and value is not False}
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "solve", arguments, "run")
+    from certens.reports.summary import forecast, summary
+    from certens.runs import solving, tables
+    from certens.runs.store import Run
+
+    run = Run.open(options.run)
+    manifest = solving.changed(run, **options.changes())
+    if options.what_if:
+        print(forecast(manifest, options.what_if, solving.what_if(run, manifest, options.what_if)))
+    else:
+        print(summary(manifest, tables.write(solving.solve_again(run, manifest, options.out))))

@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from certens.cli.flags import parse
+from certens.errors import InputError
+from certens.settings import setting
+
+_SHOWN = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Recompute a run's bounds from its tallies and check every radius. Exits with 1 if any row fails."""
+
+    run: str = setting("", "the run's folder")
+
+    def __post_init__(self) -> None:
+        if not self.run:
+            raise InputError("Name the RUN: the folder that was given as --out.")
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parse(Options, "verify", arguments, "run")
+    from certens.runs.store import Run
+    from certens.runs.verifying import verify
+
+    run = Run.open(options.run)
+    verdict = verify(run)
+    if verdict.faults:
+        print(*verdict.faults[:_SHOWN], sep="\n")
+        print(f"FAILED: {len(verdict.faults):,} checks, over {verdict.inputs:,} inputs.")
+        return 1
+    requested = len(run.requested())
+    unfinished = f" The run is unfinished: it has {requested:,} to do in all." * (verdict.inputs < requested)
+    print(
+        f"All {verdict.radii:,} radii of {verdict.inputs:,} inputs are proved by their tallies.{unfinished}"
+    )
+    return 0

@@ -1,0 +1,42 @@
+"""Predictions for a data set, as one CSV file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from certens.certification.api import check_predictable, predictions
+from certens.certification.job import Smoothing
+from certens.errors import InputError
+from certens.maths.certificates import ABSTAIN
+from certens.runs.loading import load
+from certens.runs.settings import Sources
+
+
+@dataclass(frozen=True)
+class Totals:
+    inputs: int
+    correct: int
+    abstained: int
+    seed: int
+    precision: str
+
+
+def predict_to_file(settings: Sources) -> Totals:
+    """Write `idx, label, predict, correct`, a row as each input finishes. Rows are never overwritten."""
+    check_predictable(settings)
+    path = Path(settings.out)
+    if path.is_file() and len(path.read_bytes().splitlines()) > 1:
+        raise InputError(f"{path} already has rows in it. Choose another --out, or delete it.")
+    loaded = load(settings)
+    smoothing = Smoothing(loaded.members, loaded.examples, settings)
+    correct = abstained = 0
+    with smoothing.engine() as engine:
+        loaded.dataset.check_classes(engine.classes)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w") as file:
+            print("idx,label,predict,correct", file=file)
+            inputs, count = loaded.inputs(loaded.indices), len(loaded.indices)
+            for index, answer in predictions(smoothing, engine, inputs, count, settings, progress=True):
+                label = int(loaded.dataset.labels[index])
+                print(index, label, answer, int(answer == label), sep=",", file=file, flush=True)
+                correct, abstained = correct + (answer == label), abstained + (answer == ABSTAIN)
+    return Totals(count, correct, abstained, smoothing.seed, engine.precision)

@@ -1,0 +1,72 @@
+"""A run's tallies solved again, with no model: into a new run, or as a plan for a larger sample."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from certens.errors import InputError
+from certens.maths.certificates import solve
+from certens.maths.normal import Floats
+from certens.maths.stopping import Schedule
+from certens.maths.tally import extrapolate
+from certens.runs.manifest import Manifest
+from certens.runs.store import Run, whole_file
+
+
+def changed(run: Run, **changes: Any) -> Manifest:
+    """The run's manifest with another `alpha`, `estimator`, `order` or `two_sided`."""
+    manifest = run.manifest.changed(**changes)
+    if not (first := next(run.records(), None)):
+        raise InputError(f"The run in {run.folder} has not finished any input yet.")
+    kept = 0 if first.summary.gradient is None else 1 if first.summary.curvature is None else 2
+    if (manifest.method.order and not kept) or (manifest.method.curved and kept < 2):
+        raise InputError(
+            f"The run in {run.folder} kept tallies of order {kept} only. "
+            f"Certify again with --order {manifest.method.order}."
+        )
+    if manifest.stops_early and manifest.method.two_sided:
+        raise InputError("A run that stopped early has no two-sided radii. Certify again with a fixed n.")
+    return manifest
+
+
+def solve_again(run: Run, manifest: Manifest, out: str) -> Run:
+    """A run in `out` with the same tallies. If a solve was cut short there, this finishes it."""
+    if Path(out).resolve() == run.folder.resolve():
+        raise InputError(
+            "A run is solved into another folder, so that it stays as it is. Choose another --out."
+        )
+    new = Run.find(out) or Run.start(out, manifest)
+    new.manifest.check_same(manifest.settings, out)
+    for request in run.requests():
+        new.request(request)
+    done = new.done()
+    with new.appending() as append:
+        for part in run.records(skip=done):
+            for index in part.summary.index if manifest.settings["keep_gradients"] else ():
+                with (
+                    run.gradient_path(index).open("rb") as kept,
+                    whole_file(new.gradient_path(index)) as copy,
+                ):
+                    shutil.copyfileobj(kept, copy)
+            append(replace(part, certificates=solve(part.summary, manifest.method)))
+    return new
+
+
+def what_if(run: Run, manifest: Manifest, sizes: Sequence[int]) -> Floats:
+    """(sizes, classifiers, zeroth order and then the balls): average radii that such samples might give.
+
+    These are forecasts from the observed shares (Mohapatra et al. 2020), and certify nothing.
+    """
+    methods = [replace(manifest.method, schedule=Schedule.fixed(n)) for n in sizes]
+    totals, count = np.zeros((len(sizes), len(manifest.panel.names), 1 + len(manifest.balls))), 0
+    for part in run.records():
+        count += len(part.label)
+        for total, method in zip(totals, methods, strict=True):
+            found = solve(extrapolate(part.summary, method.n), method)
+            radii = np.concatenate([found.zeroth[..., None], found.radius], -1)
+            total += (radii * (found.prediction == part.label[:, None])[..., None]).sum(0)
+    return totals / count
