@@ -206,7 +206,7 @@ def _square_root(covariance: Floats) -> Floats:
             return np.sqrt(covariance)
     elif np.abs(covariance - covariance.T).max() <= 1e-6 * np.abs(covariance).max():  # float32's rounding
         try:
-            root = np.linalg.cholesky((covariance + covariance.T) / 2)
+            root = np.asarray(np.linalg.cholesky((covariance + covariance.T) / 2), np.float64)
             # Rounding can leave a singular matrix with a pivot just above 0.
             if (root.diagonal() ** 2 > 1e-14 * covariance.diagonal()).all():
                 return root if np.tril(root, -1).any() else root.diagonal()

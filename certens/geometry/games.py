@@ -4,23 +4,28 @@ For a fixed top class, the best weights maximise its least lead over the rivals:
 we mix members and an opponent mixes rivals. Any mix of rivals bounds the game's value from above.
 """
 
+import itertools
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from certens.maths.normal import Floats, Integers
 from certens.maths.regimes import gaps, member_scores
 
 _BLOCK = 2**19  # numbers in one block of work, which should stay in the cache
 _LEADERS = 4  # each member's top classes that stand in for all rivals in the first round
-_ZERO, _PIVOT = 1e-13, 1e-10
+_ZERO, _PIVOT, _TIE = 1e-13, 1e-11, 1e-11
+_PROOF = 1e-10  # how far apart the two players' guarantees may be, as a share of the largest lead
 
 
 def best_weights(probabilities: Any) -> torch.Tensor:
     """The weights with the largest ensemble gap: (inputs, members, classes) -> (inputs, members), float64.
 
-    Exact up to rounding, over every top class. Where no mix beats the best member, all weight goes to it.
+    Exact over every top class: duality proves each gap to 1e-10 of the scores' range. Where no mix beats
+    the best member, all weight goes to it.
     This is a diagnosis: weights that change with the input certify nothing.
     """
     scores = member_scores(probabilities)
@@ -79,33 +84,68 @@ def _play(scores: Floats, rows: Integers, top: Integers, pool: Integers) -> tupl
 def _solve(payoffs: Floats) -> tuple[Floats, Floats]:
     """The row player's best mix, and the value, of (games, rows, columns) positive payoffs.
 
-    The linear program is max Σy subject to payoffs·y ≤ 1 and y ≥ 0; the mix is its dual, normalised.
+    The two players' mixes prove each other. Nearly equal members can spoil that proof in floating
+    point; those games are then solved afresh from their last basis or, failing that, in exact arithmetic.
     """
+    mixes, replies, bases = _simplex(payoffs, exact=False)
+    if (doubtful := _unproved(payoffs, mixes, replies)).any():
+        mixes[doubtful], replies[doubtful] = _from_bases(payoffs[doubtful], bases[doubtful])
+        if (doubtful := _unproved(payoffs, mixes, replies)).any():
+            mixes[doubtful] = _simplex(payoffs[doubtful], exact=True)[0]
+    return mixes, (mixes[:, None] @ payoffs).min((1, 2))
+
+
+def _unproved(payoffs: Floats, mixes: Floats, replies: Floats) -> NDArray[np.bool_]:
+    ensured, conceded = (mixes[:, None] @ payoffs).min((1, 2)), (payoffs @ replies[..., None]).max((1, 2))
+    return ~(conceded - ensured <= _PROOF)
+
+
+def _from_bases(payoffs: Floats, bases: Integers) -> tuple[Floats, Floats]:
     games, rows, columns = payoffs.shape
-    tableau = np.zeros((games, rows + 1, columns + rows + 1))
+    with_slacks = np.concatenate([payoffs, np.broadcast_to(np.eye(rows), (games, rows, rows))], 2)
+    inverse = np.linalg.pinv(np.take_along_axis(with_slacks, bases[:, None], 2))
+    replies = np.zeros((games, columns + rows))
+    np.put_along_axis(replies, bases, inverse.sum(2), 1)
+    return _normalise((inverse * (bases < columns)[..., None]).sum(1)), _normalise(replies[:, :columns])
+
+
+def _simplex(payoffs: Floats, *, exact: bool) -> tuple[Floats, Floats, Integers]:
+    """Both players' mixes and the last basis, of max Σy with payoffs·y ≤ 1 and y ≥ 0, and of its dual."""
+    games, rows, columns = payoffs.shape
+    tableau: Any = np.zeros((games, rows + 1, columns + rows + 1))
     tableau[:, :rows, :columns], tableau[:, :rows, columns:-1] = payoffs, np.eye(rows)
     tableau[:, :rows, -1], tableau[:, rows, :columns] = 1, -1
-    basis = np.tile(np.arange(columns, columns + rows), (games, 1))
-    duals, unsolved = np.empty((games, rows)), np.arange(games)
-    for step in range(100 * (rows + columns)):
-        going = tableau[:, rows, :-1].min(1) < -_ZERO
-        if not going.all():
-            duals[unsolved[~going]] = np.maximum(tableau[~going, rows, columns:-1], 0)
-            tableau, basis, unsolved = tableau[going], basis[going], unsolved[going]
+    tableau = np.frompyfunc(Fraction, 1, 1)(tableau) if exact else tableau
+    zero, pivot, tie = (0, 0, 0) if exact else (_ZERO, _PIVOT, _TIE)
+    basis, unsolved = np.tile(np.arange(columns, columns + rows), (games, 1)), np.arange(games)
+    mixes, replies, bases = np.empty((games, rows)), np.zeros((games, columns + rows)), basis.copy()
+    for step in itertools.count():
+        long = step > 10 * rows + 20  # rounding may be cycling; Bland's rule in exact arithmetic cannot
+        done = (tableau[:, rows, :-1].min(1) >= -zero) | (long and not exact)
+        if done.any():
+            mixes[unsolved[done]], bases[unsolved[done]] = tableau[done, rows, columns:-1], basis[done]
+            replies[unsolved[done, None], basis[done]] = tableau[done, :rows, -1]
+            tableau, basis, unsolved = tableau[~done], basis[~done], unsolved[~done]
         if not len(unsolved):
-            return duals / duals.sum(1, keepdims=True), 1 / duals.sum(1)
-        careful = step > 10 * rows + 20  # Bland's rule is slower, and cannot cycle
+            break
         each, costs = np.arange(len(unsolved)), tableau[:, rows, :-1]
-        entering = (costs < -_ZERO).argmax(1) if careful else costs.argmin(1)
+        entering = (costs < 0).argmax(1) if long else costs.argmin(1)
         column = tableau[each, :, entering]
-        rates, room = column[:, :rows], np.maximum(tableau[:, :rows, -1], 0)
-        ratios = np.divide(room, rates, out=np.full(room.shape, np.inf), where=rates > _PIVOT)
-        tied = ratios <= ratios.min(1, keepdims=True) + _ZERO
-        leaving = np.where(tied, -basis if careful else rates, -np.inf).argmax(1)
+        rates, room = column[:, :rows], tableau[:, :rows, -1]
+        usable = rates > pivot
+        rates = np.where(usable, rates, 1)
+        # Harris's ratio test: of the rows that nearly bind first, pivot on the largest entry.
+        furthest = np.where(usable, (np.maximum(room, 0) + tie) / rates, np.inf).min(1, keepdims=True)
+        leaving = np.where(usable & (room / rates <= furthest), -basis if long else rates, -np.inf).argmax(1)
         pivot_row = tableau[each, leaving] / rates[each, leaving, None]
         tableau -= column[:, :, None] * pivot_row[:, None]
         tableau[each, leaving], basis[each, leaving] = pivot_row, entering
-    raise ArithmeticError("The simplex method did not converge.")
+    return _normalise(mixes), _normalise(replies[:, :columns]), bases
+
+
+def _normalise(amounts: Floats) -> Floats:
+    amounts = np.where(amounts.max(1, keepdims=True) > 0, np.maximum(amounts, 0), 1)
+    return amounts / amounts.sum(1, keepdims=True)
 
 
 def _blocks(count: int, size: int) -> list[slice]:

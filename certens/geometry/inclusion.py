@@ -173,7 +173,7 @@ def _search_facets(inner: Limits, outers: Sequence[Limits]) -> bool | None:
     if len(lists[0]) * min(normals.shape) > _PROGRAM_ENTRIES:
         return None
     if normals.shape[1] > len(normals):  # only the span of the normals matters
-        normals = np.linalg.qr(normals.T, mode="r").T
+        normals = normals @ np.linalg.qr(normals.T).Q
     inside, *members = np.split(np.arange(len(normals)), np.cumsum([len(rows) for rows in lists[:-1]]))
     outer_distances = distances[len(inside) :]
     distances = distances / (np.median(outer_distances[outer_distances > 0]) if outer_distances.any() else 1)

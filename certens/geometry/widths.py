@@ -134,7 +134,8 @@ def _largest_sum(offset: Floats, lists: list[Floats], p: float) -> Width:
             sides[0] = pairwise_sums(sides[0], points)
         else:
             spread += float(norms(points, p).max())
-    largest = _longest_pair(*sorted([sides[0] + offset, sides[1]], key=len), p)
+    few, many = sorted([sides[0] + offset, sides[1]], key=len)
+    largest = _longest_pair(few, many, p)
     return Width(0.0 if spread else largest, largest + spread)
 
 
@@ -173,7 +174,7 @@ def _operator_norm(gradients: Ball, ball: Ball) -> Width:
         return _exactly(norms(product, conjugate(q)).max())
     if q == 1:
         return _exactly(norms(product.T, conjugate(p)).max())
-    singular = np.linalg.svd(product, compute_uv=False)
+    singular = np.asarray(np.linalg.svd(product, compute_uv=False), np.float64)
     if p == q == 2:
         return Width(singular[0], singular[0], len(singular) == product.shape[1] and _level(singular))
     rows, columns = product.shape

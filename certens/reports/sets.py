@@ -76,7 +76,7 @@ def _draw(axes: "Axes", outlines: Mapping[str, Floats], extent: float, title: st
     axes.plot(0, 0, "+", color="black")
     limits = (-extent, extent) if extent else (-1, 1)
     axes.set(xlim=limits, ylim=limits, aspect="equal", title=title)
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.07)}
+    below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.07)}
     legend = axes.legend(handles, ["name"] * len(handles), ncols=2, frameon=False, **below)
     # Names are set afterwards, as matplotlib reads `$` as mathematics and a leading `_` as "hide this".
     for text, name in zip(legend.get_texts(), outlines, strict=True):

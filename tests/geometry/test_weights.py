@@ -55,6 +55,21 @@ def test_best_weights_reach_the_gap_of_a_linear_program(inputs, members, classes
     assert gap(np.einsum("im,imc->ic", weights, scores)) == approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize("distance", [1e-7, 1e-9, 1e-11])
+def test_near_copies_of_the_members_move_the_best_gap_by_no_more_than_their_distance(distance, rng):
+    scores = rng.dirichlet(np.ones(10), (1000, 3))
+    doubled = np.concatenate([scores, scores + rng.uniform(-distance, distance, scores.shape)], 1)
+    before, after = (gap(np.einsum("im,imc->ic", g.best_weights(s).numpy(), s)) for s in (scores, doubled))
+    assert np.all((before - 1e-10 <= after) & (after <= before + 2 * distance + 1e-10))
+
+
+def test_rational_arithmetic_alone_reaches_the_gap_of_a_linear_program(rng, monkeypatch):
+    monkeypatch.setattr("certens.geometry.games._PROOF", -1)  # no floating-point proof is good enough
+    scores = rng.multinomial(9, np.full(5, 0.2), (30, 4)) / 9
+    reached = gap(np.einsum("im,imc->ic", g.best_weights(scores).numpy(), scores))
+    assert reached == approx([best_gap_by_linprog(each) for each in scores], abs=1e-12)
+
+
 def test_the_best_top_class_may_be_no_members_choice_among_1000_classes():
     scores = torch.zeros(1, 6, 1000)
     scores[0, range(6), range(6)], scores[0, :, 999] = 0.55, 0.45
