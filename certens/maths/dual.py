@@ -22,7 +22,7 @@ from torch import Tensor
 from certens.maths.normal import Floats, Integers, cdf, pdf
 
 MAX_DISTANCE = 10.0  # the safe region can be unbounded, as it is along a linear classifier's boundary
-_STEP = 2.0**-8
+STEP = 2.0**-7
 _POINTS_AT_ONCE = 2**16  # keeps the work in the processor's cache
 _ROUNDING = 1e-8  # relative; the weights of the nodes lose about 1e-10, and all else far less
 
@@ -54,11 +54,11 @@ def proven_bound(known: Constraints, multipliers: Floats, distance: Floats) -> F
     above its own chord on a cell of width `h`, and is added to `c`.
     """
     bound = np.empty(len(distance))
-    for rows in chunks(np.argsort(distance), int(24 / _STEP)):
+    for rows in chunks(np.argsort(distance), int(24 / STEP)):
         mu, r = multipliers[rows], distance[rows]
         left, right = 10, math.ceil(r.max()) + 7
         nodes, weights = _chord_rule(left, right)
-        lifted = mu - np.outer(mu[:, 3], [_STEP**2 / 4, 0, 0, 0])
+        lifted = mu - np.outer(mu[:, 3], [STEP**2 / 4, 0, 0, 0])
         c = threshold(likelihood_ratio(r, nodes), lifted, nodes)
         inside = mu[:, 2] * (normal_cdf(c).mul_(c).add_(normal_pdf(c)) @ weights).numpy()
 
@@ -101,7 +101,7 @@ def chunks(rows: Integers, nodes: int) -> Iterator[Integers]:
 @cache
 def _chord_rule(left: int, right: int) -> tuple[Tensor, Tensor]:
     """Nodes on [−left, right], and the integral against φ of the hat function at each."""
-    nodes = np.arange(-left, right + _STEP / 2, _STEP)
-    s = -np.abs(nodes) + np.array([[-_STEP], [0], [_STEP]])
+    nodes = np.arange(-left, right + STEP / 2, STEP)
+    s = -np.abs(nodes) + np.array([[-STEP], [0], [STEP]])
     psi = s * cdf(s) + pdf(s)  # ψ″ = φ
-    return torch.from_numpy(nodes), torch.from_numpy((psi[0] - 2 * psi[1] + psi[2]) / _STEP)
+    return torch.from_numpy(nodes), torch.from_numpy((psi[0] - 2 * psi[1] + psi[2]) / STEP)

@@ -12,9 +12,7 @@ from certens.maths.normal import Floats, largest_gradient
 from certens.maths.regimes import as_floats
 from certens.maths.slab import Slab, worst_slab, zeroth_order
 
-SLAB_BELOW = (
-    0.05  # of M(q): with less of the gradient across the perturbation, the dual gains next to nothing
-)
+_SLAB_BELOW = 0.05  # of M(q): with less gradient across the perturbation, the dual gains next to nothing
 _GRADIENT_CAP = 0.9999  # of M(q): at the cap itself, the best multipliers are infinite
 _SMALLEST_MISS = 1e-15  # under this the dual's nodes no longer cover the misses
 _NEAREST = 1e-3  # closer in, L(s) is so nearly a line that the multipliers cannot be told apart
@@ -42,14 +40,14 @@ def solve(miss_probability: Floats, along: Floats, norm: Floats) -> Solution:
     slab = worst_slab(miss_probability, known.along)
     distance, multipliers = slab.distance.copy(), np.full((len(along), 4), np.nan)
 
-    worthwhile = known.across >= SLAB_BELOW * largest_gradient(miss_probability)
+    worthwhile = known.across >= _SLAB_BELOW * largest_gradient(miss_probability)
     rows = np.flatnonzero(worthwhile & (miss_probability >= _SMALLEST_MISS) & (distance >= _NEAREST))
     begin = Slab(slab.distance[rows], slab.lower[rows], slab.upper[rows])
     mu = newton.start_from(begin, known.across[rows])
     mu, r, slope = newton.minimise(known[rows], mu, begin.distance)
 
     # The proven bound lies a little above the search's, by about h²r²/24. Step back until it holds.
-    r -= 2e-5 * np.minimum(r, 1) + 1e-6 * r * r / np.maximum(slope, 0.01)
+    r -= 2e-5 * np.minimum(r, 1) + (dual.STEP * r) ** 2 / 18 / np.maximum(slope, 0.01)
     for attempt in range(8):
         gains = r > distance[rows]
         rows, mu, r, slope = rows[gains], mu[gains], r[gains], slope[gains]

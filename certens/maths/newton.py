@@ -94,6 +94,10 @@ def _directions(
     """The Newton step and dμ/dr, with a multiplier held at zero while either would push it past."""
     held = (mu == 0) & (signs * slopes[..., 0] >= 0)
     held[:, 3] |= not second_order
+    if second_order:
+        # Far from the optimum, plain steps drive μ₂ to zero and jam there. This damping vanishes at it.
+        hessian = hessian.copy()
+        hessian[:, 2, 2] += np.abs(mu * slopes[..., 0]).sum(-1) / mu[:, 2] ** 2
     scale = 1 / np.sqrt(np.diagonal(hessian, axis1=1, axis2=2) + 1e-200)
     for _ in range(3):
         free = np.where(held, 0, scale)

@@ -17,8 +17,8 @@ _SHORTEST_STEP = 1e-3
 _MOST_STEPS = 100
 _PRECISION = 2e-3  # of the search over ℓ1 radii
 # Of M(q). With no gradient across the perturbation the best μ₂ is 0, where Newton's method has no curvature
-# to go by. The search assumes this much instead; the bound is still taken with the true figure.
-_LEAST_ACROSS = 0.02
+# to go by. The search assumes this much instead, and μ₂ is then scaled to the true figure.
+_LEAST_ACROSS = 0.1
 
 
 @dataclass(frozen=True)
@@ -90,13 +90,15 @@ def _march(problems: Problems, rows: Integers, l1_radius: Floats | None) -> list
             assumed, mu[active], solved_at[active], rho[active]
         )
 
-        bound = dual.proven_bound(known, mu[active], rho[active])
+        used = mu[active]
+        used[:, 2] *= np.maximum(known.across / assumed.across, 1e-6)
+        bound = dual.proven_bound(known, used, rho[active])
         length = -quantile(np.clip(bound, 1e-6, 0.5)) * (1 - 1e-6)
-        for i, value in zip(active, bound, strict=True):
+        for i, value, multipliers in zip(active, bound, used, strict=True):
             if value <= 0:  # the bounds contradict each other
                 steps[i].clear()
             elif value < 0.5:
-                steps[i].append(np.array([rho[i], *mu[i]]))
+                steps[i].append(np.array([rho[i], *multipliers]))
         rho[active] += length
         active = active[(bound > 0) & (length >= _SHORTEST_STEP) & (rho[active] < goal[active])]
         if not len(active):
