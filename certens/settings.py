@@ -26,6 +26,13 @@ def check_integer(name: str, value: object, least: int, most: float = math.inf) 
         raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
 
 
+def check_choices(settings: Any) -> None:
+    for name, declared in settings.__dataclass_fields__.items():
+        value, choices = getattr(settings, name), declared.metadata["choices"]
+        if choices and value is not None and value not in choices:
+            raise InputError(f"Unknown {name} {value!r}. Use one of {', '.join(map(str, choices))}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Which smoothed classifiers, and how they are sampled. None leaves the choice to certens."""
@@ -45,10 +52,7 @@ class Sampling:
     compile: bool | None = setting(None, "true or false; else compile when the job is long enough")
 
     def __post_init__(self) -> None:
-        for name, declared in self.__dataclass_fields__.items():
-            value, choices = getattr(self, name), declared.metadata["choices"]
-            if choices and value is not None and value not in choices:
-                raise InputError(f"Unknown {name} {value!r}. Use one of {', '.join(map(str, choices))}.")
+        check_choices(self)
         if self.sigma is not None and not 0 < self.sigma < math.inf:
             raise InputError(f"sigma must be positive and finite, not {self.sigma}.")
         if not 0 < self.alpha < 1:

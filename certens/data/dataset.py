@@ -41,6 +41,11 @@ class Dataset(ABC):
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def class_count(self) -> int:
+        """How many classes a model that is trained on these images has."""
+        return int(self.labels.max()) + 1
+
     def images(self, indices: Iterable[int]) -> Iterator[Tensor]:
         """The images at `indices`, in that order, each a float32 tensor of `shape` that the caller owns."""
         return map(to_float, self._read(map(self._checked, indices)))

@@ -52,6 +52,10 @@ class FolderDataset(Dataset):
         )
         super().__init__(str(root), np.repeat(labels, list(map(len, files))), (3, crop, crop), [note])
 
+    @property
+    def class_count(self) -> int:
+        return self._classes
+
     def check_classes(self, count: int) -> None:
         if self._classes == count:
             return
