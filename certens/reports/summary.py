@@ -1,38 +1,48 @@
 """The short tables that end `certens certify` and `certens solve`."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from dataclasses import replace
 
 from certens.maths.normal import Floats
 from certens.maths.regimes import REGIMES
-from certens.maths.threats import column_name
+from certens.reports.formats import aligned
+from certens.reports.measures import average_radius, certified_accuracy, floor_text, radius_decimals
+from certens.reports.sources import from_run, split
 from certens.runs.manifest import Manifest
-from certens.runs.tables import Tables, round_down
+from certens.runs.tables import Tables
 
 
 def summary(manifest: Manifest, tables: Tables) -> str:
     """Certified accuracy and average radius by classifier and threat, and the regime counts."""
-    method, table = manifest.method, tables.certificates
-    targets = manifest.settings["radii"] or [method.sigma * k for k in range(4)]
-    threats = [("zeroth", 1.0)] * bool(method.order) + [(b.name, b.scale) for b in method.balls if b.wanted]
-    rows = [["classifier", "threat", "average radius", *(f"r={radius:g}" for radius in targets)]]
-    for name in manifest.panel.names:
-        own = table["classifier"] == name
-        for threat, scale in threats:
-            radius, correct = table[f"radius_{column_name(threat)}"][own], table["correct"][own]
-            average = "≥ " * manifest.stops_early + _radius((radius * correct).mean(), scale)
-            rows.append(
-                [name, threat, average, *(f"{(correct & (radius >= r * scale)).mean():.1%}" for r in targets)]
+    run = from_run("", manifest, tables)
+    radii = run.targets or [manifest.method.sigma * k for k in range(4)]
+    rows = [["classifier", "threat", "average radius", *(f"r={radius:g}" for radius in radii)]]
+    for name in run.rows:
+        curves = [curve for curve in run.curves if curve.classifier == name]
+        if curves[0].zeroth is not None:
+            curves.insert(
+                0, replace(curves[0], threat="zeroth", radius=run.rows[name]["radius_zeroth"], scale=1)
             )
-    text = f"Certified accuracy on {own.sum()} inputs\n\n{_columns(rows)}"
-    if tables.regimes:
-        rows = [["ensemble", *REGIMES]]
-        for name in manifest.panel.ensembles:
-            own = tables.regimes["ensemble"] == name
-            rows.append([name, *(str((tables.regimes["regime"][own] == regime).sum()) for regime in REGIMES)])
-        text += f"\n\n{_columns(rows)}"
-    return text
+        for curve in curves:
+            average = "≥ " * run.stops_early + _radius(average_radius(curve).value, curve.scale)
+            shares = zip(radii, certified_accuracy(curve, [r * curve.scale for r in radii]), strict=True)
+            rows.append(
+                [name, curve.threat, average, *("≥ " * run.falls_short(r) + f"{s:.1%}" for r, s in shares)]
+            )
+    parts = [f"Certified accuracy on {len(run)} inputs", _columns(rows)]
+    if cubes := [ball for ball in manifest.method.balls if ball.wanted and ball.norm == "linf"]:
+        parts.append(
+            "\n".join(f"The {b.name} rows are at r/√{b.dimension} = {b.scale:.4g} r." for b in cubes)
+        )
+    if run.stops_early:
+        parts.append("≥ marks a lower bound: inputs stopped early.")
+    if run.regimes:
+        counts = [
+            [name, *(str((own["regime"] == regime).sum()) for regime in REGIMES)]
+            for name, own in split(run.regimes, "ensemble").items()
+        ]
+        parts.append(_columns([["ensemble", *REGIMES], *counts]))
+    return "\n\n".join(parts)
 
 
 def forecast(manifest: Manifest, sizes: Sequence[int], averages: Floats) -> str:
@@ -52,11 +62,9 @@ def forecast(manifest: Manifest, sizes: Sequence[int], averages: Floats) -> str:
     )
 
 
-def _radius(radius: Floats, scale: float) -> str:
-    decimals = 4 + round(-np.log10(scale))
-    return f"{round_down(radius, decimals):.{decimals}f}"
+def _radius(radius: float, scale: float) -> str:
+    return floor_text(radius, radius_decimals(scale))
 
 
 def _columns(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in aligned(rows, len(rows[0])))

@@ -1,0 +1,64 @@
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from certens.cli.flags import parse
+from certens.errors import InputError
+from certens.settings import setting
+
+_FORMATS = ("markdown", "latex", "csv")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Certified accuracy of runs and of other tools' logs, side by side, and whether ensembling helped."""
+
+    sources: Sequence[str] = setting((), "run folders, certificates.csv files, or logs")
+    radii: Sequence[float] = setting((), "the table's columns; else the runs' targets, or round steps")
+    linf_radii: Sequence[float] = setting((), "those for linf; else --radii over the root of the dimension")
+    format: str = setting("markdown", "of the tables", *_FORMATS)
+    out: str = setting("", "a folder for the tables and the plots, as PNG and PDF")
+    names: Sequence[str] = setting((), "one for each source; else the ends of their paths")
+    confidence: float = setting(0.95, "of the intervals for the sampling of test inputs; 0 leaves them out")
+
+    def __post_init__(self) -> None:
+        if not self.sources:
+            raise InputError("Name a run's folder or a log, as in: certens report RUN --radii 0.25 0.5")
+        if self.format not in _FORMATS:
+            raise InputError(f"Unknown format {self.format!r}. Use one of {', '.join(_FORMATS)}.")
+        for radius in (*self.radii, *self.linf_radii):
+            if not 0 <= radius < 1e15:
+                raise InputError(f"A radius must be finite and at least 0, not {radius}.")
+        if not 0 <= self.confidence < 1:
+            raise InputError(f"confidence is at least 0 and under 1, such as 0.95, not {self.confidence}.")
+        if self.out and Path(self.out).exists() and not Path(self.out).is_dir():
+            raise InputError(f"{self.out} is a file, and --out is a folder for the tables and the plots.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "report", arguments, "sources")
+    from certens.reports import accuracy
+    from certens.reports.formats import FORMATS
+    from certens.reports.sources import read_sources
+
+    sources = read_sources(options.sources, options.names)
+    radii = options.radii or accuracy.default_radii(sources)
+    sheets = accuracy.accuracy_sheets(sources, radii, options.linf_radii, options.confidence)
+    if any(source.regimes for source in sources):
+        from certens.reports.ensembles import ensemble_sheets
+
+        sheets += ensemble_sheets(sources, options.confidence)
+    (render, suffix), notes = FORMATS[options.format], accuracy.notes(sources)
+    text = render(sheets, notes)
+    print(text, end="")
+    for note in notes if options.format == "csv" else ():
+        print(note, file=sys.stderr)
+    if options.out:
+        from certens.reports.plots import save_plots
+
+        folder = Path(options.out)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"report.{suffix}").write_text(text, encoding="utf-8")
+        written = [f"report.{suffix}", *(path.name for path in save_plots(sources, folder))]
+        print(f"Wrote {', '.join(written)} in {folder}.", file=sys.stderr)

@@ -1,0 +1,64 @@
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from certens.cli import verify
+from certens.cli.flags import parse
+from certens.errors import InputError
+from certens.settings import setting
+
+_DECIMALS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(verify.Options):
+    """Print the mixture's best weights on a run's inputs, for --weights in a later run on other inputs."""
+
+    radius: float | None = setting(None, "maximise accuracy at this l2 radius; else the average radius")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.radius is not None and not 0 <= self.radius < math.inf:
+            raise InputError(f"The radius must be finite and at least 0, not {self.radius}.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "weights", arguments, "run")
+    import numpy as np
+
+    from certens.geometry.mixture import choose_weights, mixture_radii
+    from certens.maths.tally import extrapolate
+    from certens.reports.measures import floor_text
+    from certens.runs.loading import note
+    from certens.runs.store import Run
+
+    run = Run.open(options.run)
+    method, panel = run.manifest.method, run.manifest.panel
+    if len(panel.members) < 2 or not panel.has_every_member:
+        raise InputError(
+            f"The run in {run.folder} lacks the votes of two or more members, each by itself. "
+            "Certify several checkpoints, without --classifiers."
+        )
+    hits = []
+    for part in run.records():  # a mixture needs only the votes for the label, here as class 0 of two
+        votes = extrapolate(part.summary, method.n).counts[:, : len(panel.members)]
+        hits.append(votes[np.arange(len(votes)), :, part.label])
+    if not hits:
+        raise InputError(f"The run in {run.folder} has not finished any input yet.")
+    counts = np.stack([np.concatenate(hits), method.n - np.concatenate(hits)], -1)
+    labels, known = np.zeros(len(counts), np.int64), {"sigma": method.sigma, "alpha": method.alpha}
+    best = choose_weights(counts, labels, radius=options.radius, **known)
+    # Rounding the running sum keeps the total at exactly 1.
+    weights = np.diff((best.cumsum() * 10**_DECIMALS).round(), prepend=0) / 10**_DECIMALS
+    print(*(f"{weight:.{_DECIMALS}f}" for weight in weights))
+
+    chosen, equal = (mixture_radii(counts, labels, each, **known) for each in (weights, None))
+    if options.radius is None:
+        gain = f"an average radius of {floor_text(chosen.mean(), 4)}, against {floor_text(equal.mean(), 4)}"
+    else:
+        first, second = (((radii > 0) & (radii >= options.radius)).mean() for radii in (chosen, equal))
+        gain = f"an accuracy of {first:.1%} at radius {options.radius:g}, against {second:.1%}"
+    note(
+        f"On these {len(counts):,} inputs the mixture is forecast {gain} with equal weights.\n"
+        "Give the weights to --weights in a later run on other inputs: they were fitted to these."
+    )
