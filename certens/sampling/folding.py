@@ -60,12 +60,12 @@ class _FusedConvolution(nn.Module):
         weight = convolution.weight.detach().contiguous(memory_format=torch.channels_last)
         self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
         self.bias = None if convolution.bias is None else convolution.bias.detach()
-        self.activation = "relu" if rectified else "none"
+        self.activation = "relu" if rectified else None
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         convolve, layer = torch.ops.mkldnn._convolution_pointwise, (self.weight, self.bias, *self.geometry)
         if addend is None:
-            return convolve.default(x, *layer, self.activation, [], "")
+            return convolve.default(x, *layer, self.activation or "none", [], "")
         return convolve.binary(x, addend, *layer, "add", None, self.activation, [], "")
 
 

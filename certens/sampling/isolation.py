@@ -12,7 +12,6 @@ from torch import Tensor, nn
 @contextmanager
 def isolated(models: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
     """Evaluation mode, no gradients, no autocast and true float32, with all put back on the way out."""
-    backends: Any = torch.backends
     with ExitStack() as stack:
         # We run copies, but a copy's closures still point at the original's layers.
         for module in {
@@ -22,15 +21,10 @@ def isolated(models: Sequence[nn.Module], device: torch.device) -> Iterator[None
         stack.enter_context(own_randomness(device, 0))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(_true_float32())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(_set(backends.cudnn, "benchmark", True))
-            libraries = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-        else:
-            libraries = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
-        for library in libraries:
-            if library.fp32_precision not in ("ieee", "none"):
-                stack.enter_context(_set(library, "fp32_precision", "ieee"))
+            stack.enter_context(_set(torch.backends.cudnn, "benchmark", True))
         yield
 
 
@@ -43,7 +37,7 @@ def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def seed_globally(device: torch.device, seed: int) -> None:
-    """Only where the state is put back afterwards. Unlike `torch.manual_seed`, it leaves other GPUs alone."""
+    """Only where the state is put back afterwards. Unlike `torch.manual_seed`, it skips other GPUs."""
     torch.default_generator.manual_seed(seed % 2**64)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed % 2**64)
@@ -89,6 +83,35 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         return _unwrapped(model.module)
     compiled = model._modules.get("_orig_mod") if isinstance(model._modules, dict) else None
     return model if compiled is None else _unwrapped(compiled)
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """No TF32 or bfloat16 behind float32's name.
+
+    Torch has an old and a new set of flags for this, and reading an old one raises while they disagree. Its
+    own code reads both, so we set the old ones, which carry over, and then whatever is left of the new.
+    """
+    backends: Any = torch.backends
+    libraries = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    libraries += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    before = [library.fp32_precision for library in libraries]
+    try:
+        with ExitStack() as stack:
+            with suppress(RuntimeError):
+                stack.enter_context(_set(backends.cudnn, "allow_tf32", False))
+            with suppress(RuntimeError):
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            for library in libraries:
+                if library.fp32_precision not in ("ieee", "none"):
+                    library.fp32_precision = "ieee"
+            yield
+    finally:
+        for library, precision in zip(libraries, before, strict=True):
+            library.fp32_precision = "none"  # inherit from the global flag, if that is what it did
+            if library.fp32_precision != precision:
+                library.fp32_precision = precision
 
 
 def _set(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:

@@ -1,0 +1,116 @@
+"""What only a real GPU can show. `make gpu-check` runs these."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import certens
+from certens.certification.job import Job
+from certens.models import CifarResNet, Classifier
+from certens.sampling.sampler import Sampler
+from certens.settings import Settings
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("ignore:Synchronization debug mode"),
+]
+
+IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def resnet(seed=0):
+    torch.manual_seed(seed)
+    model = Classifier(CifarResNet(8), "cifar10")
+    with torch.no_grad():
+        for _ in range(30):  # running statistics that spread the votes over the classes
+            model(IMAGES[:1] + 0.25 * torch.randn(16, 3, 32, 32))
+    return model.eval()
+
+
+@pytest.mark.parametrize(("compile", "paths"), [(False, "folded, captured"), (True, "compiled, captured")])
+def test_the_whole_ensemble_is_one_float16_graph(compile, paths):
+    with Job([resnet(0), resnet(1)], IMAGES, Settings(sigma=0.25, compile=compile)).engine() as engine:
+        engine.prepare(2000)
+        assert engine.precision == "float16"
+        assert paths in engine.description
+
+
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+def test_votes_and_gradients_agree_with_the_cpu(precision):
+    members, settings = [resnet(0), resnet(1)], {"sigma": 0.25, "n": 4000, "seed": 0}
+    cpu = certens.certify(members, IMAGES[:1], device="cpu", **settings)
+    gpu = certens.certify(members, IMAGES[:1], precision=precision, **settings)
+    for name, found in gpu.classifiers.items():
+        assert (found.counts - cpu.classifiers[name].counts).abs().max() < 5 * math.sqrt(4000 / 2)
+        assert found.gradient.norm() == pytest.approx(cpu.classifiers[name].gradient.norm(), rel=0.2)
+
+
+def test_a_linear_classifier_gets_nearly_its_true_radii_and_no_more():
+    model = nn.Linear(64, 2)
+    model.weight.data = torch.stack([torch.ones(64) / 8, torch.zeros(64)])
+    model.bias.data = torch.tensor([1.0, 0.0])
+    result = certens.certify(model, torch.zeros(2, 64), 1.0, seed=0, order=2)
+    assert ((result.radius["l2"] > 0.97) & (result.radius["l2"] <= 1)).all()
+    assert ((result.radius["l1"] > 1.5) & (result.radius["l1"] <= 8)).all()
+
+
+def test_nothing_waits_inside_a_round(monkeypatch):
+    batches = Sampler._batches
+
+    def strict(self, parts):
+        steps = batches(self, parts)
+        while True:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                if next(steps, "end") == "end":
+                    return
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            yield
+
+    monkeypatch.setattr(Sampler, "_batches", strict)
+    result = certens.certify([resnet(0), resnet(1)], IMAGES, 0.25, n=20_000, order=2, threats=["l1:patch8"])
+    assert result.samples.tolist() == [20_000] * 3
+
+
+def test_the_noise_does_not_depend_on_the_batch():
+    model = nn.Linear(100, 2)
+    small, large = (
+        certens.certify(model, torch.zeros(2, 100), 1.0, seed=0, precision="float32", batch_size=size)
+        for size in (1000, 8192)
+    )
+    assert (small.counts - large.counts).abs().max() <= 1
+
+
+def test_a_model_that_overflows_moves_to_float32():
+    model = nn.Linear(10, 2)
+    model.weight.data *= 1e7
+    assert certens.certify(model, torch.ones(1, 10), 1.0, n=1000).precision == "float32"
+
+
+def test_a_model_that_waits_runs_uncaptured():
+    model = nn.Linear(10, 2)
+    model.register_forward_hook(lambda _, inputs, scores: scores if scores.sum().item() < math.inf else None)
+    assert certens.certify(model, torch.ones(1, 10), 1.0, n=1000).samples.item() == 1000
+
+
+def test_the_batch_shrinks_to_the_memory_that_is_allowed():
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+    try:
+        assert certens.certify(resnet(), IMAGES[:1], 0.25, n=50_000).samples.item() == 50_000
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_model_the_generator_and_the_flags_are_as_they_were():
+    def state():
+        cudnn = torch.backends.cudnn
+        return torch.cuda.get_rng_state().tolist(), cudnn.benchmark, cudnn.allow_tf32, model.mean.device
+
+    model = resnet()
+    before = state()
+    certens.certify(model, IMAGES, 0.25, n=1000)
+    assert state() == before
