@@ -1,0 +1,105 @@
+import os
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from certens.cli.certify import certify
+from certens.cli.flags import parse
+from certens.cli.train import train
+from certens.runs.settings import RunSettings
+from certens.settings import setting
+from certens.training.settings import TrainSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Draw colour images, train three tiny ResNets on them, and certify those. No download and no GPU."""
+
+    out: str | None = setting(None, "where to write; else runs/demo")
+
+
+@dataclass(frozen=True)
+class Scale:
+    images: int = 3000
+    epochs: int = 4
+    validation: int = 40
+    inputs: int = 32
+    n: int = 10_000
+
+
+SCALE = Scale()
+
+
+def main(arguments: Sequence[str]) -> None:
+    out = _folder(parse(Options, "demo", arguments).out)
+    from certens.runs.loading import note
+    from certens.training.shapes import SHAPES, SIDE, save
+
+    training, test, run = out / "shapes-train.npz", out / "shapes-test.npz", out / "certified"
+    note(f"1/3  Drawing {SIDE}×{SIDE} colour pictures ({', '.join(SHAPES)}) into {out}.")
+    save(training, SCALE.images, seed=0)
+    save(test, 200, seed=1)
+
+    note("\n2/3  Training three tiny ResNets with Gaussian noise.")
+    members = train(
+        TrainSettings(
+            data=str(training),
+            out=str(out / "members"),
+            sigma=0.25,
+            members=3,
+            architecture="cifar_resnet8",
+            width=8,
+            epochs=SCALE.epochs,
+            batch_size=64,
+            validation_size=SCALE.validation,
+            radii=[0, 0.25],
+            budget=200 * SCALE.validation,
+            seed=0,
+            device="cpu",
+        )
+    )
+
+    note("\n3/3  Certifying them and their four ensembles, in one pass.")
+    checkpoints = list(map(str, members))
+    certify(
+        RunSettings(
+            checkpoints=checkpoints,
+            data=str(test),
+            out=str(run),
+            limit=SCALE.inputs,
+            n=SCALE.n,
+            threats=["l2", "l1", "linf", "l2:red"],
+            seed=0,
+            device="cpu",
+        )
+    )
+
+    early = [
+        "certify",
+        checkpoints[0],
+        "--data",
+        test,
+        "--limit",
+        50,
+        "--radii",
+        0.25,
+        "--out",
+        out / "early",
+    ]
+    note(
+        "\n`zeroth` is the l2 radius of Cohen et al. The other rows add the gradient, from the same samples."
+        "\nTry next:"
+    )
+    for command in (["verify", run], ["report", run], early, ["train", "--help"]):
+        note(f"  certens {shlex.join(map(str, command))}")
+
+
+def _folder(asked: str | None) -> Path:
+    if asked:
+        return Path(asked).expanduser()
+    parent = "runs" if os.path.lexists("runs") else "."
+    if os.path.isdir(parent) and os.access(parent, os.W_OK):
+        return Path("runs", "demo")
+    return Path(tempfile.mkdtemp(prefix="certens-demo-"))

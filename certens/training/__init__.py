@@ -1,0 +1,1 @@
+"""Training ResNets with Gaussian noise, and the demo's images."""

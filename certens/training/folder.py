@@ -1,0 +1,63 @@
+"""A training's folder. Each checkpoint carries its settings and its curve; curve.csv is made from those."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from certens.errors import InputError
+from certens.models import read_checkpoint
+from certens.runs.store import whole_file
+
+Row = dict[str, float]
+
+_HASHES = ("data", "validation")
+_ELSEWHERE = "Nothing was changed. Choose another --out."
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def checkpoint(self, member: int) -> Path:
+        return self.path / f"member-{member}.pth.tar"
+
+    @property
+    def curve(self) -> Path:
+        return self.path / "curve.csv"
+
+    def records(self, members: int) -> dict[int, dict[str, Any]]:
+        """The `settings` and `curve` of each member that has started. Refuses files that are not ours."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, and --out is a folder.")
+        found = {j: self._record(j) for j in range(members) if os.path.lexists(self.checkpoint(j))}
+        if not found and os.path.lexists(self.curve):
+            raise InputError(f"{self.curve} has no checkpoint of this training beside it. {_ELSEWHERE}")
+        return found
+
+    def check_same(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+        differences = [
+            f"other {name}" if name in _HASHES else f"{name}={stored.get(name)} and not {value}"
+            for name, value in settings.items()
+            if stored.get(name) != value
+        ]
+        if differences:
+            raise InputError(
+                f"The training in {self.path} was started with {', '.join(differences[:4])}. Nothing was "
+                "changed.\nRepeat its settings to go on with it, or choose another --out."
+            )
+
+    def write_curve(self, rows: list[Row]) -> None:
+        lines = [rows[0].keys(), *(row.values() for row in rows)]
+        with whole_file(self.curve) as file:
+            file.write("".join(",".join(map(str, line)) + "\n" for line in lines).encode())
+
+    def _record(self, member: int) -> dict[str, Any]:
+        path = self.checkpoint(member)
+        try:
+            record = read_checkpoint(path).get("certens_train")
+        except InputError as error:
+            raise InputError(f"{error}\nTraining cannot go on from it. {_ELSEWHERE}") from None
+        if not isinstance(record, dict) or record.get("member") != member:
+            raise InputError(f"{path} was not written there by certens train. {_ELSEWHERE}")
+        return record
