@@ -81,9 +81,10 @@ class Ball:
 def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[Ball, Subspace]:
     """The three full norms, in the order of `NORMS`, and then the threats on subspaces."""
     wanted: dict[str, tuple[str, Subspace]] = {}
-    for threat in [threats] if isinstance(threats, str | Threat) else threats:
+    given = [threats] if isinstance(threats, str | Threat) else threats
+    for threat in dict.fromkeys(each if isinstance(each, Threat) else str(each) for each in given):
         name, norm, subspace = _resolve_one(threat, shape)
-        if name in wanted and isinstance(threat, Threat):
+        if name in wanted:
             raise InputError(f"Two threats are called {name}. Give each Threat a name of its own.")
         wanted[name] = norm, subspace
     if not wanted:
@@ -189,7 +190,7 @@ def _from_basis(basis: Any, shape: tuple[int, ...]) -> Subspace:
             f"A basis needs one vector a row, of shape {shape} or flat, but has {vectors.shape}."
         )
     vectors = vectors.reshape(-1, size)
-    lengths = np.linalg.norm(vectors, axis=1)
+    lengths = np.abs(vectors).max(1)  # squares could underflow, and so drop a vector
     if not np.isfinite(lengths).all() or not lengths.any():
         raise InputError("A basis must be finite, and hold a vector that is not zero.")
     _, singular, rows = np.linalg.svd(vectors[lengths > 0] / lengths[lengths > 0, None], full_matrices=False)

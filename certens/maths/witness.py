@@ -17,6 +17,7 @@ from certens.maths.threats import containment
 
 _STEP = 2.0**-9
 _END = 20
+_HUGE = 1e100  # no product of two entries under this overflows
 
 
 def proven_radii(
@@ -41,7 +42,7 @@ def proven_radii(
 def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float) -> float:
     """An upper bound on the miss probability at distance `r`, from any multipliers (μ₀, μ₁, μ₂, μ₃)."""
     m0, m1, m2, m3 = mu
-    if not (np.isfinite([r, eta, *mu]).all() and 0 <= r <= 12 and m0 >= 0 and m2 > 0 and m3 >= 0):
+    if not ((np.abs([a, eta, *mu]) < _HUGE).all() and 0 <= r <= 12 and min(m0, m3) >= 0 and m2 > 1 / _HUGE):
         return math.inf
     b = math.sqrt(max(min(g, float(largest_gradient(q))) ** 2 - a**2, 0))
     s, weights = _nodes()
@@ -57,7 +58,7 @@ def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float) -
 
 def _slabs(known: Bounds, witnesses: Floats) -> Floats:
     """A slab proves its distance if it has at least the misses and the gradient that the bounds allow."""
-    r, lower, upper = np.moveaxis(witnesses[..., :3], -1, 0)
+    r, lower, upper = np.moveaxis(witnesses[..., :3].clip(-_HUGE, _HUGE), -1, 0)
     q = known.miss_probability[..., None]
     holds = (q < 0.5) & (lower < 0) & (upper > 0) & (cdf(lower) + cdf(-upper) >= q)
     holds &= (pdf(upper) - pdf(lower) >= known.along) & (cdf(lower - r) + cdf(r - upper) <= 0.5)
@@ -65,18 +66,22 @@ def _slabs(known: Bounds, witnesses: Floats) -> Floats:
 
 
 def _march(known: Bounds, method: Method, place: tuple[int, int, int], march: March, first: Floats) -> float:
-    """Every step must start within what is covered, and together they must reach the distance."""
+    """Every step must start within what is covered and prove more, and together they must reach the end."""
     i, k, ball = place
+    if not (0 < march.distance < _END and march.steps.shape[1:] == (5,)):
+        return 0.0
     is_l1 = method.balls[ball].norm == "l1"
     covered = first[0] if is_l1 else first[ball]
     for rho, *mu in march.steps:
-        if not (0 < rho <= covered + 1e-12 and known.miss_probability[i, k] < 0.5):
+        if not (1 / _HUGE < rho <= covered + 1e-12 and known.miss_probability[i, k] < 0.5):
             return 0.0
         spread = max(march.distance / rho, 1) if is_l1 else 1.0
         a = min(known.along[place] * spread, known.along[i, k, 0])
         eta = known.curvature[place] * spread**2
         bound = dual_bound(known.miss_probability[i, k], a, known.norm[i, k], eta, rho, *mu)
-        covered = max(covered, rho - float(quantile(min(max(bound, 1e-9), 0.5))))
+        if not bound < 0.5:
+            return 0.0
+        covered = max(covered, rho - float(quantile(max(bound, 1e-9))))
     return march.distance if covered >= march.distance else 0.0
 
 
