@@ -90,6 +90,6 @@ def predictions(
 def check_predictable(settings: Sampling) -> None:
     if settings.n < (needed := binomial.fewest_trials(settings.alpha / 2)):
         raise InputError(
-            f"n={settings.n} can never predict anything at alpha={settings.alpha}, even if every vote agrees. "
+            f"n={settings.n} can never predict anything at alpha={settings.alpha}, even with no dissent. "
             f"The smallest n that can is {needed}."
         )

@@ -11,6 +11,7 @@ from certens.data import to_float
 from certens.errors import InputError
 from certens.maths.normal import Integers
 from certens.models import Classifier
+from certens.sampling.isolation import unwrapped
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -25,7 +26,7 @@ def as_members(models: Models) -> list[nn.Module]:
         raise InputError(
             "Give an nn.Module or a list of them. For a checkpoint, use certens.load_model(path)."
         )
-    return members
+    return [unwrapped(member) for member in members]
 
 
 def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
@@ -51,22 +52,20 @@ def check_values(batch: Tensor, indices: Sequence[int], members: Sequence[nn.Mod
         raise InputError(
             f"Input {indices[int(bad[0])]} has values that are not finite. Mend it or leave it out."
         )
-    if any(isinstance(module, Classifier) for member in members for module in (member, *member.children())):
+    if any(isinstance(member, Classifier) for member in members):
         low, high = Classifier.input_range
         if len(bad := ((flat - flat.clamp(low, high)).abs().mean(1) > _STRAY).nonzero()):
             row = flat[int(bad[0])]
             raise InputError(
-                f"Input {indices[int(bad[0])]} runs from {row.min():.3g} to {row.max():.3g}, so sigma would be "
-                "in the wrong units. Give images in [0, 1] or as uint8, and not normalised."
+                f"Input {indices[int(bad[0])]} runs from {row.min():.3g} to {row.max():.3g}, so sigma would "
+                "be in the wrong units. Give images in [0, 1] or as uint8, and not normalised."
             )
 
 
 def as_labels(labels: Any, count: int) -> Integers:
     found = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if found.shape != (count,) or found.dtype.kind not in "iu":
-        raise InputError(
-            f"Give one integer label for each of the {count} inputs, not {found.dtype} {found.shape}."
-        )
+        raise InputError(f"Give {count} integer labels, one an input, not {found.dtype} {found.shape}.")
     return found.astype(np.int64)
 
 

@@ -34,7 +34,7 @@ _EARLY_SAVING = 15  # about what stopping early saves, when guessing how long a 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Some inputs, solved. `gradient` estimates ∇ of the top class's probability: (inputs, classifiers, ...)."""
+    """Some inputs, solved. `gradient` is (inputs, classifiers, ...): that of the top class's probability."""
 
     summary: Summary
     certificates: Certificates
@@ -103,7 +103,7 @@ class Job(Smoothing):
         )
         engine.prepare(count * (n0 + method.n // (_EARLY_SAVING if self.settings.stops_early else 1)))
         with progress_bar(engine, count * (n0 + method.n), progress) as bar:
-            done = 0
+            done = spared = 0
             for tallies in Sampler(engine, plan, bar.update).tallies(inputs):
                 summary = Summary.join([summarise(tally, self.balls, self._features) for tally in tallies])
                 gradient = (
@@ -111,7 +111,8 @@ class Job(Smoothing):
                 )
                 yield Outcome(summary, solve(summary, method), gradient)
                 done += len(tallies)
-                bar.total -= int((method.n - summary.samples).sum())
+                spared += int((method.n - summary.samples).sum())
+                bar.total = count * (n0 + method.n) - spared
                 bar.set_postfix_str(f"{done}/{count} inputs", refresh=False)
 
     def _finished(self, labels: dict[int, int] | None, tallies: list[Tally]) -> NDArray[np.bool_]:
@@ -120,7 +121,7 @@ class Job(Smoothing):
         done = stopping.finished(summary.misses, summary.samples[:, None], *rule)
         if labels is not None:  # the pilot's class is the only one that can be predicted
             done |= summary.top != labels_of(summary, labels)[:, None]
-        return done.all(-1)
+        return np.asarray(done.all(-1))
 
     def _gradient(self, tally: Tally) -> NDArray[np.float32]:
         *_, mean = means(tally, self.method.estimator)
@@ -131,9 +132,9 @@ class Job(Smoothing):
         most = math.isqrt(_MOMENT_BYTES // (8 * len(self.panel.names)))
         if len(features) > most:
             raise InputError(
-                f"Order 2 would keep second moments of {len(features):,} coordinates for each classifier, and "
-                f"{most:,} fit in its {_MOMENT_BYTES >> 30} GiB. Put the l1 and subspace threats on fewer, as in "
-                f"--threats l2 l1:patch{math.isqrt(most // 3)}, or use order 1."
+                f"Order 2 would keep second moments of {len(features):,} coordinates for each classifier, "
+                f"and {most:,} fit in its {_MOMENT_BYTES >> 30} GiB.\nPut l1 and subspace threats on fewer, "
+                f"as in --threats l2 l1:patch{math.isqrt(most // 3)}, or use order 1."
             )
         return features
 
@@ -142,7 +143,7 @@ def labels_of(summary: Summary, labels: dict[int, int]) -> Integers:
     return np.array([labels[index] for index in summary.index.tolist()])
 
 
-def progress_bar(engine: Engine, samples: int, shown: bool) -> "tqdm[None]":
+def progress_bar(engine: Engine, samples: int, shown: bool) -> tqdm:
     if shown:
         print(f"Sampling on {engine.description}.", file=sys.stderr)
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10  # a job's log keeps every update

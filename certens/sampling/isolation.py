@@ -44,8 +44,8 @@ def seed_globally(device: torch.device, seed: int) -> None:
 
 
 def private_copy(model: nn.Module, device: torch.device) -> nn.Module:
-    """The model as it is now, in float32 on the device, without wrappers for compiled or parallel training."""
-    model = _unwrapped(model)
+    """The model as it is now, in float32 on the device, with no wrapper for compiling or parallelism."""
+    model = unwrapped(model)
     # Weight normalisation leaves tensors with a history on its layers, which deepcopy refuses.
     loose = [
         value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
@@ -56,8 +56,8 @@ def private_copy(model: nn.Module, device: torch.device) -> nn.Module:
         return _Borrowed(model, device)
     for parent in list(own.modules()):
         for name, child in parent.named_children():
-            if _unwrapped(child) is not child:
-                setattr(parent, name, _unwrapped(child))
+            if unwrapped(child) is not child:
+                setattr(parent, name, unwrapped(child))
     with suppress(NotImplementedError):  # an exported program's mode is fixed
         own.eval()
     return own.to(device).float()
@@ -78,11 +78,11 @@ class _Borrowed(nn.Module):
         return self.call(batch)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
+        return unwrapped(model.module)
     compiled = model._modules.get("_orig_mod") if isinstance(model._modules, dict) else None
-    return model if compiled is None else _unwrapped(compiled)
+    return model if compiled is None else unwrapped(compiled)
 
 
 @contextmanager
@@ -109,9 +109,9 @@ def _true_float32() -> Iterator[None]:
             yield
     finally:
         for library, precision in zip(libraries, before, strict=True):
-            library.fp32_precision = "none"  # inherit from the global flag, if that is what it did
-            if library.fp32_precision != precision:
-                library.fp32_precision = precision
+            for value in ("none", precision):  # it may have had its value from the global flag
+                if library.fp32_precision != precision:
+                    library.fp32_precision = value
 
 
 def _set(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:

@@ -51,13 +51,14 @@ def examine(name: str, network: nn.Module, batch: Tensor) -> Profile:
     if not scores.isfinite().all():
         raise InputError(f"{name} gives scores that are not finite. Check its weights and its normalisation.")
 
-    # The middle row keeps its place, so that a layer with noise of its own draws the same for it.
-    middle = len(batch) // 2
-    copies = batch[middle].expand_as(batch)
-    alone = run(copies)
-    if not agrees(alone[middle], scores[middle]):
-        raise _mixes(name, "a sample's scores change with the others in its batch")
-    if agrees(alone, alone[middle].expand_as(alone)) and not agrees(run(copies, seed=1), alone):
+    # A row keeps its place among its copies, so that a layer with noise of its own draws the same for it.
+    # One row could be the very one that sets the batch's maximum, so we try two.
+    for row in (0, -1):
+        copies = batch[row].expand_as(batch)
+        alone = run(copies)
+        if not agrees(alone[row], scores[row]):
+            raise _mixes(name, "a sample's scores change with the others in its batch")
+    if agrees(alone, alone[0].expand_as(alone)) and not agrees(run(copies, seed=1), alone):
         raise _mixes(name, "it makes one random draw for a whole batch")
     return Profile(
         scores.float(), max(largest.numbers, batch[0].numel()), sum(map(torch.numel, network.parameters()))

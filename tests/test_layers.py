@@ -1,0 +1,32 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "certens"
+LAYERS = ["errors", "settings", "maths", "geometry", "models", "data", "sampling", "certification"]
+LAYERS += ["runs", "training", "reports", "cli", "__main__"]
+
+
+def test_imports_point_downwards():
+    upwards = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        modules = [n.module for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom)]
+        upwards += [
+            (path, m) for m in modules if m.startswith("certens.") and LAYERS.index(m.split(".")[1]) > own
+        ]
+    assert upwards == []
+
+
+def test_every_command_gives_its_help_without_torch():
+    script = """
+import contextlib, sys
+from certens.cli import COMMANDS, main
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not {"torch", "numpy"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
+    assert "usage: certens certify" in done.stdout
