@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import special
+from torch import nn
 
 from certens.certification.inputs import Models, as_batch, as_members, choose_sigma, numbered
 from certens.certification.job import Job, labels_of
-from certens.certification.ranks import Ranks
+from certens.certification.ranks import Ranks, training_group
 from certens.certification.subset import subset
 from certens.errors import InputError
 from certens.settings import MOST_SAMPLES, Settings, check_integer
@@ -53,6 +54,7 @@ class Monitor:
         batch_size: int | None = None,
     ) -> None:
         self._members, self._prefix, self._distributed = as_members(model), prefix, distributed
+        self._group = training_group(model if isinstance(model, nn.Module) else model[0])
         sigma = choose_sigma(sigma, self._members)
         self.radii = sorted(set(map(float, (0, sigma, 2 * sigma) if radii is None else radii)))
         check_integer("seed", seed, 0)
@@ -85,6 +87,7 @@ class Monitor:
         self._shared = False
         self._allowance()
 
+    @torch.inference_mode(False)  # gloo's threads cannot write to tensors that were made in inference mode
     def __call__(self) -> dict[str, float]:
         """Python numbers, under names that start with `prefix`:
 
@@ -92,7 +95,7 @@ class Monitor:
         `average_radius_lower_bound`: an input stops once the radii are decided, so its own may be larger.
         `inputs` and `samples`: how many this call took, over all ranks.
         """
-        ranks = Ranks.of(self._members[0], self._device()) if self._distributed else Ranks()
+        ranks = Ranks.of(self._group, self._device()) if self._distributed else Ranks()
         if ranks.count > 1 and not self._shared:  # a stream or a transform may have given each rank others
             self.inputs, self.labels = ranks.from_first((self.inputs, self.labels))
             self._shared = True

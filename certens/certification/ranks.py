@@ -13,6 +13,12 @@ from certens.errors import InputError
 T = TypeVar("T")
 
 
+def training_group(model: nn.Module) -> Any:
+    """The process group of the model's DDP wrapper; None if it has none."""
+    wrappers = (each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
+    return next((wrapper.process_group for wrapper in wrappers), None)
+
+
 @dataclass(frozen=True)
 class Ranks:
     """Every method must be called by all ranks. The default is one process on its own."""
@@ -23,12 +29,10 @@ class Ranks:
     gpu: int = -1  # NCCL sends objects through the current GPU, which must be this rank's own
 
     @staticmethod
-    def of(model: nn.Module, device: torch.device) -> "Ranks":
-        """The group that the model is trained by, or else all processes."""
+    def of(group: Any, device: torch.device) -> "Ranks":
+        """The processes of a group or, with None, all of them."""
         if not (distributed.is_available() and distributed.is_initialized()):
             return Ranks()
-        wrappers = (each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
-        group = next((wrapper.process_group for wrapper in wrappers), None)
         gpu = device.index if device.type == "cuda" else -1
         return Ranks(distributed.get_rank(group), distributed.get_world_size(group), group, gpu)
 

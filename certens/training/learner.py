@@ -19,6 +19,9 @@ from certens.training.settings import TORCHVISION, TrainSettings, cifar_depth
 
 _WARM_UP = 0.05  # of all steps
 _COPIES = 2  # noisy copies of an image under the consistency loss, as in Jeong and Shin 2020
+# On a CPU, torch 2.14's backward pass of a strided 1×1 convolution in channels last corrupts the heap when
+# there are fewer input channels than a vector register holds: 8 with AVX2, and AVX-512's hold 16.
+_VECTOR = 16
 
 
 def new_model(settings: TrainSettings, channels: int, classes: int, member: int) -> Classifier:
@@ -38,7 +41,9 @@ class Learner:
     """An epoch depends only on the settings, the member, its own number and the state that it starts from."""
 
     def __init__(self, model: Classifier, settings: TrainSettings, member: int, device: torch.device) -> None:
-        self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        narrow = device.type == "cpu" and (settings.width or _VECTOR) < _VECTOR
+        self._layout = torch.contiguous_format if narrow else torch.channels_last
+        self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self._settings, self._member, self._device = settings, member, device
         self._dtype = PRECISIONS[str(settings.precision)]
         self._optimizer = torch.optim.SGD(
@@ -82,7 +87,7 @@ class Learner:
         copies = _COPIES if settings.consistency else 1
         clean = augmented(images, settings.augment, generator).repeat(copies, 1, 1, 1)
         noise = torch.randn(clean.shape, generator=generator, device=self._device)
-        noisy = clean.add_(noise, alpha=settings.sigma).contiguous(memory_format=torch.channels_last)
+        noisy = clean.add_(noise, alpha=settings.sigma).contiguous(memory_format=self._layout)
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
             scores = self.model(noisy).float()
         loss = functional.cross_entropy(scores, labels.repeat(copies))

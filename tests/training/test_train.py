@@ -1,0 +1,246 @@
+import csv
+import itertools
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import special, stats
+
+import certens
+from certens.cli import demo, main
+from certens.models import fingerprint, read_checkpoint
+from certens.training import batches, shapes, trainer
+from certens.training.learner import consistency_loss
+from certens.training.settings import TrainSettings
+
+TINY = {
+    "sigma": 0.25,
+    "architecture": "cifar_resnet8",
+    "width": 4,
+    "epochs": 2,
+    "batch_size": 16,
+    "validation_size": 4,
+    "radii": 0,
+    "budget": 300,
+    "device": "cpu",
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shapes.save(Path("data.npz"), 52, seed=0)
+
+
+def train(**changes):
+    given = {"data": "data.npz", "out": "out", **TINY, **changes}
+    flags = (f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None)
+    return main(["train", *flags])
+
+
+def weights(folder="out", member=0):
+    return fingerprint(certens.load_model(f"{folder}/member-{member}.pth.tar"))
+
+
+def files(folder="out"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def curve(folder="out"):
+    return list(csv.DictReader(Path(folder, "curve.csv").read_text().splitlines()))
+
+
+def write_folder(root, count, side=12):
+    for index, (image, label) in enumerate(zip(*shapes.draw(count, seed=0), strict=True)):
+        Path(root, shapes.SHAPES[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).resize((side, side)).save(Path(root, shapes.SHAPES[label], f"{index}.png"))
+
+
+def test_certified_accuracy_rises_far_above_chance_and_certify_needs_no_sigma(capsys):
+    shapes.save(Path("more.npz"), 1040, seed=1)
+    changes = {"validation_size": 40, "budget": 6000, "epochs": 4, "width": 8, "batch_size": 32}
+    assert train(data="more.npz", sigma=0.12, seed=0, **changes) == 0
+    accuracy = [float(row["accuracy_at_0"]) for row in curve()]
+    assert accuracy[-1] > max(accuracy[0], 0.7)
+    assert capsys.readouterr().out.splitlines()[-1].endswith(f"{accuracy[-1]:.1%}")
+    certify = "certify out/member-0.pth.tar --data data.npz --n 100 --limit 2 --order 0 --out run"
+    assert main(certify.split()) == 0
+    assert "r=0.12" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("stop", "changes"), [(1, {"consistency": 5}), (2, {}), (3, {"precision": "float16"})]
+)
+def test_a_stopped_training_resumes_to_the_weights_of_an_unbroken_one(stop, changes, monkeypatch):
+    saves, save = itertools.count(1), trainer.save_checkpoint
+
+    def save_and_stop(*arguments, **keywords):
+        save(*arguments, **keywords)
+        if next(saves) == stop:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer, "save_checkpoint", save_and_stop)
+    assert train(members=2, **changes) == 130
+    assert train(members=2, **changes) == 0
+    seed = read_checkpoint("out/member-0.pth.tar")["certens_train"]["settings"]["seed"]
+    assert train(members=2, out="unbroken", seed=seed, **changes) == 0
+    assert weights("out", 0) == weights("unbroken", 0) != weights("out", 1) == weights("unbroken", 1)
+    assert curve() == curve("unbroken")
+    assert [row["member"] + row["epoch"] for row in curve()] == ["01", "02", "11", "12"]
+
+
+def test_a_finished_training_is_kept_and_changed_settings_are_refused(capsys):
+    state = torch.get_rng_state()
+    train(seed=0)
+    assert torch.equal(state, torch.get_rng_state())
+    before = files()
+    Path("data.npz").rename("moved.npz")
+    shapes.save(Path("data.npz"), 52, seed=1)
+    assert train(data="moved.npz") == 0
+    for name, value in {"data": "data.npz", "sigma": 0.5, "epochs": 3, "seed": 1, "consistency": 1}.items():
+        capsys.readouterr()
+        assert train(**{"data": "moved.npz", name: value}) == 2
+        assert name in capsys.readouterr().err
+    assert files() == before
+
+
+@pytest.mark.parametrize("name", ["member-0.pth.tar", "member-1.pth.tar", "curve.csv"])
+@pytest.mark.parametrize("write", [lambda path: torch.save({"epoch": 1}, path), Path.touch])
+def test_a_foreign_file_is_never_overwritten(name, write):
+    Path("out").mkdir()
+    write(Path("out", name))
+    before = files()
+    assert train(members=2) == 2
+    assert files() == before
+
+
+def test_held_out_images_are_never_trained_on():
+    data = batches.split(TrainSettings(data="data.npz", out="out", sigma=0.25))
+    epoch = batches.Batches(data, 23, torch.nn.Identity(), torch.device("cpu"))
+    seen = [*epoch.shuffled(np.random.default_rng(0)), data.validation]
+    pairs = [(x.tolist(), int(y)) for images, labels in seen for x, y in zip(images, labels, strict=True)]
+    everything = zip(data.dataset.images(range(52)), data.dataset.labels, strict=True)
+    assert len(data.validation[0]) == 6
+    assert sorted(pairs) == sorted((x.tolist(), y) for x, y in everything)
+
+
+def test_a_folder_too_large_to_keep_trains_to_the_same_weights(monkeypatch):
+    write_folder("images", 36)
+    assert train(data="images", validation="data.npz", seed=0) == 0
+    monkeypatch.setattr(batches, "_KEPT_BYTES", 0)
+    assert train(data="images", validation="data.npz", seed=0, out="streamed") == 0
+    assert weights() == weights("streamed")
+
+
+def test_a_class_list_decides_the_number_of_classes():
+    write_folder("images", 8)
+    Path("images/classes.txt").write_text("\n".join([*shapes.SHAPES, "star"]))
+    assert train(data="images", epochs=1) == 0
+    assert certens.load_model("out/member-0.pth.tar").network.fc.out_features == 5
+
+
+def test_a_torchvision_resnet_loads_again_with_its_normalisation():
+    shapes.save(Path("few.npz"), 8, seed=0)
+    assert (
+        train(data="few.npz", architecture="resnet18", width=None, epochs=1, validation_size=1, budget=42)
+        == 0
+    )
+    model = certens.load_model("out/member-0.pth.tar")
+    assert (model.architecture, model.normalization.name, model.sigma) == ("resnet18", "imagenet", 0.25)
+
+
+def test_grey_images_train_from_a_config_file():
+    images, labels = shapes.draw(20, seed=0)
+    np.savez("grey.npz", images=images[..., 0], labels=labels)
+    Path("train.yaml").write_text("data: grey.npz\nsigma: 0.5\nepochs: 9\naugment: crop\n")
+    assert train(config="train.yaml", data=None, sigma=None, epochs=1) == 0
+    assert (certens.load_model("out/member-0.pth.tar").sigma, len(curve())) == (0.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sigma": None}, "Give --sigma"),
+        ({"sigma": 0}, "positive"),
+        ({"architecture": "cifar_resnet21"}, "Unknown architecture"),
+        ({"architecture": "resnet18"}, "fixed width"),
+        ({"augment": "rotate"}, "Unknown augment"),
+        ({"out": "data.npz"}, "is a file"),
+        ({"validation_size": 51}, "too few"),
+        ({"budget": 10}, "can never certify"),
+        ({"data": "bytes.npz"}, "wrong units"),
+        ({"data": "flat.npz"}, "takes images"),
+        ({"data": "one-class.npz"}, "from 2 to"),
+        ({"validation": "ten-classes.npz"}, "labels from 0 to 9"),
+        ({"validation": "flat.npz"}, "shape"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(change, message, capsys):
+    images, labels = shapes.draw(10, seed=0)
+    np.savez("bytes.npz", images=images.astype(float), labels=labels)
+    np.savez("flat.npz", images=images.reshape(10, -1), labels=labels)
+    np.savez("one-class.npz", images=images, labels=0 * labels)
+    np.savez("ten-classes.npz", images=images, labels=range(10))
+    assert train(**change) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_a_diverged_model_is_not_saved(capsys):
+    assert train(learning_rate=1e30, seed=0) == 2
+    assert "diverged" in capsys.readouterr().err
+    assert not files()
+
+
+def test_help_needs_no_torch():
+    script = "import sys, certens.cli.train, certens.cli.demo; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(certens.__file__).parents[1])
+
+
+def test_the_consistency_loss_is_the_formula_of_jeong_and_shin():
+    scores = np.random.default_rng(0).normal(size=(2, 5, 3))
+    each = special.softmax(scores, -1)
+    mean = each.mean(0)
+    expected = 10 * stats.entropy(mean, each, axis=-1).mean() + 0.5 * stats.entropy(mean, axis=-1).mean()
+    assert consistency_loss(torch.tensor(scores), 10, 0.5).item() == pytest.approx(expected)
+    assert consistency_loss(torch.tensor(scores) * 1e4, 10, 0.5).isfinite()
+
+
+@pytest.mark.parametrize("how", ["crop-flip", "crop", "flip", "none"])
+def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else(how):
+    image = torch.arange(1.0, 161).view(2, 8, 10)
+    padded = torch.nn.functional.pad(image, [1] * 4)
+    shifts = itertools.product(range(3), repeat=2) if "crop" in how else [(1, 1)]
+    expected = [padded[:, top : top + 8, left : left + 10] for top, left in shifts]
+    expected += [each.flip(-1) for each in expected if "flip" in how]
+    found = batches.augmented(image.repeat(300, 1, 1, 1), how, torch.Generator().manual_seed(0))
+    assert torch.equal(found.unique(dim=0), torch.stack(expected).unique(dim=0))
+
+
+@pytest.fixture
+def small_demo(monkeypatch):
+    monkeypatch.setattr(demo, "SCALE", demo.Scale(images=70, epochs=1, validation=2, inputs=2, n=200))
+
+
+def test_the_demo_runs_twice_in_one_folder_and_suggests_commands_that_work(small_demo, capsys):
+    assert main(["demo"]) == 0
+    first, before = capsys.readouterr(), files("runs/demo/members")
+    assert main(["demo"]) == 0
+    assert capsys.readouterr().out == first.out
+    assert files("runs/demo/members") == before
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "runs"]
+    assert all(word in first.out for word in ("member2", "mixture", "zeroth", "l1", "linf", "l2:red"))
+    verify = next(line for line in first.err.splitlines() if line.startswith("  certens verify"))
+    assert main(shlex.split(verify)[1:]) == 0
+
+
+def test_the_demo_overwrites_no_file_of_the_user(small_demo):
+    Path("data.npz").rename("shapes-train.npz")
+    before = files(".")
+    assert main(["demo", "--out", "."]) == 2
+    assert files(".") == before
