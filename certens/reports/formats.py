@@ -104,7 +104,9 @@ def _grid(sheet: Sheet, text: Callable[[str], str], plus_minus: str) -> tuple[li
             [text(row.labels[k]) for k in labels] + [_cell(m, text, plus_minus) for m in row.measures]
         )
         if any(measure.best for measure in row.measures):
-            cells.append(["reached by"] + [""] * (len(labels) - 1) + [text(each.best) for each in row.measures])
+            cells.append(
+                ["reached by"] + [""] * (len(labels) - 1) + [text(each.best) for each in row.measures]
+            )
     return cells, len(labels)
 
 
@@ -129,7 +131,7 @@ def _markdown_text(text: str) -> str:
 
 _LATEX = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
-    | {c: f"{{{c}}}" for c in "[]*`'"}  # after \\, LaTeX would read [ and * as options
+    | {c: f"{{{c}}}" for c in "[]*`"}  # after \\, LaTeX would read [ and * as options
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",

@@ -15,6 +15,7 @@ from certens.errors import InputError
 from certens.maths.normal import Floats
 
 _LARGEST_FILE = 2**28  # bytes; twice what 50,000 inputs of 20 classifiers take
+_MOST_CLASSIFIERS = 1000
 _DELIMITERS = "\t,;| "
 _HEADER_WITHIN = 100  # lines
 _WHOLE = ("idx", "label", "predict", "samples")
@@ -149,6 +150,8 @@ def _lost_points(values: Floats) -> NDArray[np.bool_]:
 
 
 def _check(columns: dict[str, NDArray[Any]], lines: list[int]) -> None:
+    if len(set(columns.get("classifier", ()))) > _MOST_CLASSIFIERS:
+        raise InputError(f"it names over {_MOST_CLASSIFIERS:,} classifiers. Report on fewer at a time.")
     correct = columns["correct"]
     for name, column in columns.items():
         if name.startswith("radius"):

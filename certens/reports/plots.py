@@ -21,7 +21,11 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", "-.", ":")
 _GREY = "#999999"
 _REGIMES = {"inconclusive": _GREY, "improvement": _COLOURS[0], "reduction": _COLOURS[1]}
-_NORMS = {"l1": "ℓ₁", "l2": "ℓ₂", "linf": "ℓ∞"}
+_NORMS = {"l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
+_EMPTY_CORNER: Any = {
+    "best": {"x": 0.04, "y": 1.0, "ha": "left", "va": "top"},
+    "worst": {"x": 1.0, "y": 0.02, "ha": "right", "va": "bottom"},
+}
 _STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -32,6 +36,8 @@ _STYLE: Any = {
     "grid.linewidth": 0.6,
     "lines.linewidth": 1.3,
     "legend.frameon": False,
+    "figure.constrained_layout.hspace": 0.08,
+    "figure.constrained_layout.wspace": 0.04,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # a `$` in a file's name is a dollar
 }
@@ -51,10 +57,12 @@ def save_plots(sources: Sequence[Source], folder: Path) -> list[Path]:
 def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
     names, labels = {}, source_labels(sources)
     for source, own in labels.items():
-        details = [source.main] * (len(source.rows) > 1) + [f"σ = {own['σ']}"] * bool(own["σ"])
-        details += [f"inputs: {own['inputs']}"] * (not own["inputs"].isdigit())
+        details = [source.main] * (len(source.rows) > 1) + [f"σ = {own['σ']}"] * bool(
+            own["σ"] and "σ" not in source.name
+        )
+        details += [f"inputs {own['inputs']}"] * (not own["inputs"].isdigit())
         details += ["stopped early"] * source.stops_early
-        names[source] = source.name + f" ({', '.join(details)})" * bool(details)
+        names[source] = source.name + f": {', '.join(details)}" * bool(details)
     yield "accuracy", _accuracy(names)
     if runs := {
         s: name for s, name in names.items() if {"top_probability", "predict"} <= set(s.rows[s.main])
@@ -63,10 +71,10 @@ def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
     ensembles = [source for source in sources if len(source.rows) > 1]
     for source in ensembles:
         suffix = f"-{sources.index(source) + 1}" * (len(ensembles) > 1)
-        title = f"{source.name}, inputs: {labels[source]['inputs']}" + ", stopped early" * source.stops_early
+        title = f"{source.name}: {labels[source]['inputs']} inputs" + ", stopped early" * source.stops_early
         yield f"classifiers{suffix}", _classifiers(source, title)
         if source.regimes:
-            yield f"regimes{suffix}", _regimes(source)
+            yield f"regimes{suffix}", _regimes(source, title)
 
 
 def _accuracy(names: Mapping[Source, str]) -> Figure:
@@ -83,8 +91,8 @@ def _accuracy(names: Mapping[Source, str]) -> Figure:
                 compared, zeroth = True, replace(curve, radius=curve.zeroth)
                 _draw(axes, source, zeroth, color=style["color"], linestyle=(0, (3, 1.5)), linewidth=0.9)
                 radii = _corners(curve, zeroth)
-                shares = (100 * certified_accuracy(each, radii) for each in (zeroth, curve))
-                axes.fill_between(radii, *shares, step="pre", color=style["color"], alpha=0.15, linewidth=0)
+                low, high = (100 * certified_accuracy(each, radii) for each in (zeroth, curve))
+                axes.fill_between(radii, low, high, step="pre", color=style["color"], alpha=0.15, linewidth=0)
         legend.append((line, name + f", order {source.order}" * bool(source.order)))
     if compared:
         dashed = Line2D([], [], color="#444444", linestyle=(0, (3, 1.5)), linewidth=0.9)
@@ -122,13 +130,13 @@ def _probability(names: Mapping[Source, str]) -> Figure:
         parts = [odds[own] for own in (rows["correct"], ~rows["correct"] & ~abstains, abstains)]
         *_, bars = axes.hist(
             parts,
-            np.arange(-3, 3 * last + 4) / 3,
+            [k / 3 for k in range(-3, 3 * last + 4)],
             weights=[np.full(len(part), 100 / len(top)) for part in parts],
             stacked=True,
             color=[_COLOURS[0], _COLOURS[1], _GREY],
             rwidth=0.9,
         )
-        ticks = ["0.1", "0.5", *(f"0.{'9' * k}" for k in range(1, last + 1)), "1"]
+        ticks = [".1", ".5", *(f".{'9' * k}" * (k < 6) for k in range(1, last + 1)), "1"]
         axes.set_xticks([*range(-1, last + 1), last + 5 / 6], ticks, fontsize=7)
         axes.set(xlabel="top class's share of the noisy samples", ylabel="inputs (%)")
         axes.set_title(name, fontsize=8)
@@ -137,12 +145,14 @@ def _probability(names: Mapping[Source, str]) -> Figure:
     return figure
 
 
-def _regimes(source: Source) -> Figure:
+def _regimes(source: Source, title: str) -> Figure:
     """Each ensemble's gap against its best and its worst member's, as in Petrov et al. 2023, Figure B.1."""
     ensembles = split(source.regimes, "ensemble")
     figure = Figure(figsize=(0.5 + 1.7 * len(ensembles), 4.1), layout="constrained")
     grid = figure.subplots(2, len(ensembles), squeeze=False, sharey=True)
-    size = float(np.clip(300 / math.sqrt(len(source)) / 2, 1.5, 12))
+    if source.stops_early or len(source) < source.requested:
+        figure.suptitle(title, fontsize=8)
+    size = float(np.clip(150 / math.sqrt(len(source)), 1.5, 12))
     for column, (name, own) in zip(grid.T, ensembles.items(), strict=True):
         column[0].set_title(name)
         for axes, member, side in zip(column, ("best", "worst"), ("improvement", "reduction"), strict=True):
@@ -152,16 +162,8 @@ def _regimes(source: Source) -> Figure:
                     *points, s=size, color=colour, alpha=0.7, linewidths=0, rasterized=len(source) > 2000
                 )
             axes.plot([0, 1], [0, 1], color="black", linewidth=0.5)
-            x, y, align = (0.04, 0.94, "left") if member == "best" else (0.99, 0.04, "right")
             text = f"{side}\n{(own['regime'] == side).mean():.1%}"
-            axes.text(
-                x,
-                y + 0.06 * (y > 0.5),
-                text,
-                color=_REGIMES[side],
-                ha=align,
-                va="top" if y > 0.5 else "bottom",
-            )
+            axes.text(s=text, color=_REGIMES[side], **_EMPTY_CORNER[member])
             axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), aspect="equal", xlabel=f"{member} member's gap")
             axes.set(xticks=(0, 0.5, 1), yticks=(0, 0.5, 1))
     for axes in grid[:, 0]:
@@ -209,7 +211,9 @@ def _finish_curves(panels: Sequence[Axes], threats: Sequence[str]) -> None:
     top = min(max(10 * math.ceil(max(axes.dataLim.ymax for axes in panels) / 10 + 0.1), 10), 102)
     for axes, threat in zip(panels, threats, strict=True):
         norm, _, place = threat.partition(":")
-        axes.set(ylim=(0, top), xlabel=f"{_NORMS[norm]} radius" + f", {place} only" * bool(place))
+        where = f", {place} only".replace("$", r"\$") * bool(place)
+        axes.set_xlabel(f"{_NORMS[norm]} radius{where}", parse_math=True)
+        axes.set_ylim(0, top)
         axes.set_xlim(0, 1.04 * axes.dataLim.xmax if axes.dataLim.xmax > 1e-300 else 1)
         axes.locator_params(nbins=5, steps=[1, 2, 2.5, 5, 10])
         axes.grid()
@@ -221,6 +225,7 @@ def _legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
     """Under the panels, in as many columns as fit. The saved figure grows to hold it."""
     longest = max(len(name) for _, name in entries)
     columns = max(int(figure.get_figwidth() / (0.5 + 0.06 * longest)), 1)
+    columns = math.ceil(len(entries) / math.ceil(len(entries) / columns))  # rows of even length
     handles = [handle for handle, _ in entries]
     legend = figure.legend(
         handles, ["name"] * len(entries), loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns

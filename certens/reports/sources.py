@@ -110,7 +110,7 @@ def same_inputs(first: Source, second: Source) -> bool:
     """As far as they record: the same indices, labels and data set's hash."""
     same_hash = len({first.data, second.data} - {None}) < 2
     return (
-        same_hash and np.array_equal(*map(np.sort, (first.index, second.index))) and same_data(first, second)
+        same_hash and np.array_equal(np.sort(first.index), np.sort(second.index)) and same_data(first, second)
     )
 
 
