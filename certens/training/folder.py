@@ -48,9 +48,9 @@ class Folder:
             )
 
     def write_curve(self, rows: list[Row]) -> None:
-        lines = [rows[0].keys(), *(row.values() for row in rows)]
+        lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
         with whole_file(self.curve) as file:
-            file.write("".join(",".join(map(str, line)) + "\n" for line in lines).encode())
+            file.write("".join(f"{line}\n" for line in lines).encode())
 
     def _record(self, member: int) -> dict[str, Any]:
         path = self.checkpoint(member)
