@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,11 @@ def member_scores(probabilities: Any) -> Floats:
 
 def top_two(scores: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The largest and the second largest entry along the last axis."""
-    ordered = np.sort(scores, axis=-1)
-    return ordered[..., -1], ordered[..., -2]
+    rest = np.array(scores)
+    best = rest.argmax(-1)[..., None]
+    first = np.take_along_axis(rest, best, -1)[..., 0]
+    np.put_along_axis(rest, best, rest.min(-1, keepdims=True), -1)
+    return first, rest.max(-1)
 
 
 def gaps(scores: Floats) -> Floats:
@@ -97,10 +101,8 @@ def agreement(probabilities: Any) -> Labels:
     Tied classes may stand in either order: unanimous members have no runner-up to disagree on.
     """
     scores = member_scores(probabilities)
-    first, second = (value[..., None] - TIE for value in top_two(scores))
-    same_top = (scores >= first).all(1).any(-1)
-    same_two = (scores >= second).all(1).sum(-1) >= 2
-    return np.array(AGREEMENTS)[np.where(same_top, np.where(same_two, 0, 1), 2)]
+    first, second = top_two(scores)
+    return _agreement(scores, first - TIE, second - TIE)
 
 
 def diagnose(
@@ -111,22 +113,46 @@ def diagnose(
     `members` is (inputs, members, classes), and each ensemble (inputs, classes). The intervals of one input
     hold together with probability 1 − `alpha`, which is (inputs,).
     """
-    samples, share = members[:, 0].sum(-1), alpha / (members.shape[1] + len(ensembles))
-    probabilities = members / samples[:, None, None]
-    member_gaps, agreed = gaps(probabilities), agreement(probabilities)
-    lows, highs = _gap_interval(members, share[:, None])
+    samples, ranked = members[:, 0].sum(-1), np.stack(top_two(members))
+    share = alpha / (members.shape[1] + len(ensembles)) / (2 * members.shape[-1])
+    member_gaps, agreed = np.subtract(*ranked / samples[:, None]), _agreement(members, *ranked)
+    lows, highs = _gap_interval(ranked, samples[:, None], share[:, None])
     found = {}
     for name, counts in ensembles.items():
-        gap = gaps(np.asarray(weights) @ probabilities if name == "mixture" else counts / samples[:, None])
-        regime, (low, high) = compare(gap, member_gaps), _gap_interval(counts, share)
+        own = np.stack(top_two(counts))
+        if name == "mixture":
+            gap = gaps(np.asarray(weights) @ (members / samples[:, None, None]))
+        else:
+            gap = np.subtract(*own / samples)
+        regime, (low, high) = compare(gap, member_gaps), _gap_interval(own, samples, share)
         proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
         confirmed = np.select([regime == label for label in REGIMES], proofs, default=False)
         found[name] = Diagnosis(regime, confirmed, agreed, gap, member_gaps.max(-1), member_gaps.min(-1))
     return found
 
 
-def _gap_interval(counts: Integers, alpha: Floats) -> tuple[Floats, Floats]:
-    # Bounds that hold for every class also hold for the sorted probabilities, rank by rank.
-    ranked, trials, share = np.stack(top_two(counts)), counts.sum(-1), alpha / (2 * counts.shape[-1])
-    low, high = binomial.lower_bound(ranked, trials, share), binomial.upper_bound(ranked, trials, share)
+def _agreement(scores: NDArray[Any], first: NDArray[Any], second: NDArray[Any]) -> Labels:
+    same_top = (scores >= first[..., None]).all(1).any(-1)
+    same_two = (scores >= second[..., None]).all(1).sum(-1) >= 2
+    return np.array(AGREEMENTS)[np.where(same_top, np.where(same_two, 0, 1), 2)]
+
+
+def _gap_interval(ranked: Integers, trials: Integers, alpha: Floats) -> tuple[Floats, Floats]:
+    """From the top two counts. Bounds that hold for every class hold for the sorted ones, rank by rank."""
+    ranked, trials, alpha = np.broadcast_arrays(ranked, trials, alpha)
+    low, high = np.empty(ranked.shape), np.empty(ranked.shape)
+    # The bounds are most of the cost of a large run's tables, and its inputs repeat the same counts.
+    for look in np.unique(trials):
+        for share in np.unique(alpha[trials == look]):
+            own, known = (trials == look) & (alpha == share), _known_bounds(int(look), float(share))
+            new = np.unique(ranked[own][known[ranked[own], 1] == 0])
+            known[new, 0] = binomial.lower_bound(new, look, share)
+            known[new, 1] = binomial.upper_bound(new, look, share)
+            low[own], high[own] = known[ranked[own]].T
     return np.maximum(low[0] - high[1], 0), high[0] - low[1]
+
+
+@lru_cache(32)
+def _known_bounds(trials: int, alpha: float) -> Floats:
+    """(counts, 2) lower and upper bounds, filled in as they are needed. No upper bound is 0."""
+    return np.zeros((trials + 1, 2))
