@@ -43,13 +43,16 @@ def load(settings: Sources, *, tell: bool = True) -> Loaded:
         for source, normalize in zip(settings.checkpoints, normalisations, strict=True)
     ]
     sigma = choose_sigma(settings.sigma, members)
+    indices = range(0, len(dataset), settings.skip)[: settings.limit]
     if tell:
         for line in dataset.notes:
             note(line)
+        if len(indices) < (settings.limit or 0):
+            note(f"The limit is {settings.limit}, but the data has only {len(indices)} inputs to take.")
         for j, member in enumerate(members):
             warning = noise_warning(member, examples, sigma)
             note(f"member{j}: {' '.join([*member.notes, *filter(None, [warning])])}")
-    return Loaded(members, dataset, range(0, len(dataset), settings.skip)[: settings.limit], examples)
+    return Loaded(members, dataset, indices, examples)
 
 
 def read_threat(threat: str) -> str | Threat:
@@ -59,7 +62,7 @@ def read_threat(threat: str) -> str | Threat:
         return threat
     norm, kind, path = found.groups()
     try:
-        with open(path, "rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(

@@ -6,6 +6,7 @@ import platform
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from importlib.metadata import version
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -54,21 +55,7 @@ class Manifest:
         return replace(self, settings=self.settings | settings)
 
     def check_same(self, settings: dict[str, Any], folder: object) -> None:
-        """Refuse settings that are not the run's, naming the first few that differ."""
-        differences = [
-            f"other {name}"
-            if name in (*_HASHES, "schedule")
-            else f"{name}={self.settings[name]} and not {value}"
-            for name, value in json.loads(json.dumps(settings)).items()
-            if self.settings[name] != value
-        ]
-        if len(differences) > 1 and differences[-1] == "other schedule":  # it follows from the others
-            differences.pop()
-        if differences:
-            raise InputError(
-                f"The run in {folder} was made with {', '.join(differences[:4])}. Nothing was changed.\n"
-                "Repeat its settings (see run.json) to go on with it, or choose another --out."
-            )
+        check_same(self.settings, settings, folder)
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
@@ -79,16 +66,33 @@ class Manifest:
             stored = json.loads(text)
             if stored["format"] > FORMAT:
                 raise InputError(
-                    f"{path} has format {stored['format']}, from a newer certens; this one reads up to {FORMAT}. "
-                    "Upgrade certens to open it."
+                    f"{path} has format {stored['format']}, from a newer certens; "
+                    f"this one reads up to {FORMAT}. Upgrade certens to open it."
                 )
             manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
             manifest.method, manifest.panel  # noqa: B018 (a damaged file fails here, and not later)
+            itemgetter("seed", "precision", "device", "keep_gradients", "radii", *_HASHES)(manifest.settings)
         except InputError:
             raise
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, or not from certens: {error!r}.") from None
         return manifest
+
+
+def check_same(stored: dict[str, Any], given: dict[str, Any], folder: object) -> None:
+    """Refuse settings that are not the run's, naming the first few that differ."""
+    given = json.loads(json.dumps(given))
+    differing = [name for name, value in given.items() if stored.get(name, value) != value]
+    causes = [name for name in differing if name not in ("schedule", "subspaces")]  # these follow from others
+    differences = [
+        f"other {name}" if name in (*_HASHES, "schedule") else f"{name}={stored[name]} and not {given[name]}"
+        for name in sorted(causes or differing, key=lambda name: name not in _HASHES)
+    ]
+    if differences:
+        raise InputError(
+            f"The run in {folder} was made with {', '.join(differences[:4])}. Nothing was changed.\n"
+            "Repeat its settings (see run.json) to go on with it, or choose another --out."
+        )
 
 
 def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:

@@ -21,9 +21,12 @@ class Totals:
 
 
 def predict_to_file(settings: Sources) -> Totals:
-    """Write `idx, label, predict, correct`, a row as each input finishes. Rows are never overwritten."""
+    """Write `idx, label, predict, correct`, to `FILE.partial` until it is whole. No rows are overwritten."""
     check_predictable(settings)
-    path = Path(settings.out)
+    path = Path(settings.out).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and predictions go into a file. Choose another --out.")
+    partial = path.with_name(f"{path.name}.partial")
     if path.is_file() and len(path.read_bytes().splitlines()) > 1:
         raise InputError(f"{path} already has rows in it. Choose another --out, or delete it.")
     loaded = load(settings)
@@ -32,11 +35,12 @@ def predict_to_file(settings: Sources) -> Totals:
     with smoothing.engine() as engine:
         loaded.dataset.check_classes(engine.classes)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w") as file:
+        with partial.open("w") as file:
             print("idx,label,predict,correct", file=file)
             inputs, count = loaded.inputs(loaded.indices), len(loaded.indices)
             for index, answer in predictions(smoothing, engine, inputs, count, settings, progress=True):
                 label = int(loaded.dataset.labels[index])
                 print(index, label, answer, int(answer == label), sep=",", file=file, flush=True)
                 correct, abstained = correct + (answer == label), abstained + (answer == ABSTAIN)
+    partial.replace(path)
     return Totals(count, correct, abstained, smoothing.seed, engine.precision)

@@ -12,9 +12,11 @@ import numpy as np
 from certens.maths.certificates import Certificates
 from certens.maths.normal import Floats, Integers
 from certens.maths.second_order import March
-from certens.maths.tally import Summary
+from certens.maths.tally import ESTIMATORS, STATISTICS, Summary
+from certens.runs.manifest import Manifest
 
-_INDEX = re.compile(rb'\{"idx": *(\d+),')
+_INDEX = re.compile(rb'\{"idx":(\d+),')
+_SECONDS = re.compile(rb'"seconds":([^,]+),')
 _WITNESS_COLUMNS = {0: [], 3: [0, 1, 2], 4: [0, 3, 4, 5]}  # none, a slab, or the dual's multipliers
 
 
@@ -65,37 +67,58 @@ def index_of(line: bytes) -> int | None:
     return int(found[1]) if found else None
 
 
+def seconds_of(line: bytes) -> float:
+    found = _SECONDS.search(line)
+    return float(found[1]) if found else 0.0
+
+
 def is_intact(line: bytes) -> bool:
     """False for a line that was torn by a crash, or changed since."""
-    body = line.rpartition(b',"crc":')[0]
-    return line[len(body) :].rstrip() == _seal(body).rstrip() and index_of(line) is not None
+    end = line.rfind(b',"crc":')
+    return end > 0 and line[end:].rstrip() == _seal(line[:end]).rstrip()
 
 
-def decode(lines: Sequence[bytes], classes: int) -> Records:
-    parsed = [json.loads(line) for line in lines]
+def decode(lines: Sequence[bytes], manifest: Manifest, *, proofs: bool = True) -> Records:
+    """Without `proofs`, which no table needs, the gradient's statistics and the witnesses are left unread."""
+    parsed, votes = [], []
+    for line in lines:
+        # Most of a record is its counts, and NumPy reads them six times as fast as `json` does.
+        start, stop = line.index(b'"counts":[[['), line.index(b']]],"predict":')
+        votes.append(line[start + len(b'"counts":[[[') : stop])
+        rest = line[stop + 4 :] if proofs else line[stop + 4 : line.index(b',"gradient":', stop)] + b"}"
+        parsed.append(json.loads(line[:start] + rest))
 
-    def column(name: str, dtype: type = np.float64) -> Any:
-        return None if parsed[0][name] is None else np.array([record[name] for record in parsed], dtype)
+    def column(name: str, *shape: int, dtype: type = np.float64) -> Any:
+        return np.array([record[name] for record in parsed], dtype).reshape(len(parsed), *shape)
 
-    radius = column("radius")
-    counts, witnesses = np.zeros((*radius.shape[:2], classes), np.int64), np.full((*radius.shape, 6), np.nan)
-    marches = {}
-    for i, record in enumerate(parsed):
-        for k, (voted, votes) in enumerate(record["counts"]):
-            counts[i, k, voted] = votes
+    method, voters, balls = manifest.method, len(manifest.panel.names), len(manifest.balls)
+    counts = np.zeros((len(parsed), voters, manifest.classes), np.int64)
+    for rows, text in zip(counts, votes, strict=True):
+        for row, pair in zip(rows, text.split(b"]],[["), strict=True):
+            numbers = np.fromstring(pair.replace(b"],[", b",", 1), np.int64, sep=",")
+            row[numbers[: len(numbers) // 2]] = numbers[len(numbers) // 2 :]
+    witnesses, marches = np.full((len(parsed), voters, balls, 6), np.nan), {}
+    for i, record in enumerate(parsed if proofs else ()):
         for k, rows in enumerate(record["witnesses"]):
             for ball, row in enumerate(rows):
                 if row:
                     witnesses[i, k, ball, _WITNESS_COLUMNS[len(row)]] = row
         for k, ball, distance, steps in record["marches"]:
-            marches[i, k, ball] = March(distance, np.array(steps))
-    pilot = column("top", np.int64), column("pilot_rate")
-    return Records(
-        Summary(column("idx", np.int64), *pilot, counts, column("gradient"), column("curvature")),
-        Certificates(column("predict", np.int64), column("radius_zeroth"), radius, witnesses, marches),
-        column("label", np.int64),
-        column("seconds"),
+            place = i, range(voters).index(k), range(balls).index(ball)
+            marches[place] = March(float(distance), np.array(steps, np.float64).reshape(len(steps), 5))
+    summary = Summary(
+        column("idx", dtype=np.int64),
+        column("top", voters, dtype=np.int64),
+        column("pilot_rate", voters),
+        counts,
+        column("gradient", voters, len(ESTIMATORS), balls, len(STATISTICS))
+        if proofs and method.order
+        else None,
+        column("curvature", voters, balls, 2) if proofs and method.curved else None,
     )
+    radii = column("radius_zeroth", voters), column("radius", voters, balls)
+    found = Certificates(column("predict", voters, dtype=np.int64), *radii, witnesses, marches)
+    return Records(summary, found, column("label", dtype=np.int64), column("seconds"))
 
 
 def _seal(body: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,8 @@ from certens.runs.settings import RunSettings
 from certens.runs.store import Run, whole_file
 from certens.sampling.engine import Engine
 
+_QUICK_TABLES = 2**24  # bytes of records whose tables take well under a second
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -30,28 +32,37 @@ class Attempt:
     engine: Engine
 
 
-def certify_run(settings: RunSettings, *, progress: bool = True) -> tuple[Run, tables.Tables | None]:
-    """Certify what this shard still lacks, saving each input as it finishes.
+def certify_run(
+    settings: RunSettings,
+    *,
+    progress: bool = True,
+    only: Sequence[int] | None = None,
+    saved: Callable[[], object] = lambda: None,
+) -> tuple[Run, tables.Tables | None]:
+    """Certify what this shard, or else `only`, still lacks. Each input is saved as it finishes.
 
-    Also returns the tables, which a shard writes only if it leaves the run complete.
+    Also returns the tables, unless other shards still have some of the settings' inputs to do.
     """
     shard, shards = settings.share()
     with attempt(settings, tell=progress) as started:
-        run, done = started.run, started.run.done()
-        mine = started.loaded.indices[shard::shards]
-        todo = [index for index in mine if index not in done]
+        run, done, asked = started.run, started.run.done(), started.loaded.indices
+        mine = asked[shard::shards] if only is None else only
+        alone, todo = len(mine) == len(asked), [index for index in mine if index not in done]
         if progress and len(todo) < len(mine):
             note(f"{len(mine) - len(todo)} of {len(mine)} inputs are done already.")
         try:
             if todo:
-                _sample(started, todo, progress)
+                _sample(started, todo, progress, saved)
         except KeyboardInterrupt:
-            if shards == 1:
+            if alone and sum(path.stat().st_size for path in run.files()) < _QUICK_TABLES:
                 tables.write(run)
             raise
     # Every shard saves before it looks, so the last to finish finds the run complete.
-    complete = shards == 1 or set(started.loaded.indices) <= run.done()
-    return run, tables.write(run) if complete else None
+    if alone or run.done().issuperset(asked):
+        return run, tables.write(run)
+    if todo and tables.exist(run):  # from a process that asked for fewer inputs
+        tables.write(run)
+    return run, None
 
 
 @contextmanager
@@ -59,14 +70,9 @@ def attempt(settings: RunSettings, *, tell: bool = True) -> Iterator[Attempt]:
     """Check the settings, the files and the models against each other and against the run, and start it."""
     run = Run.find(settings.out)
     loaded = load(settings, tell=tell)
-    threats: Any = [read_threat(threat) for threat in settings.threats]
     precision = settings.precision or (run.manifest.settings["precision"] if run else None)
-    job = Job(
-        loaded.members,
-        loaded.examples,
-        replace(settings, threats=threats, precision=precision, device=_device(settings)),
-    )
-    same = identity(job, loaded, settings) | ({} if settings.seed is None else {"seed": job.seed})
+    job = _job(loaded, replace(settings, precision=precision, device=_device(settings)))
+    same = identity(job, loaded, settings) | settings.fixed()
     if run:
         run.manifest.check_same(same, settings.out)
     with job.engine() as engine:
@@ -78,24 +84,46 @@ def attempt(settings: RunSettings, *, tell: bool = True) -> Iterator[Attempt]:
         yield Attempt(run, loaded, job, engine)
 
 
-def _sample(started: Attempt, todo: list[int], progress: bool) -> None:
+def rehearse(settings: RunSettings, device: str) -> tuple[range, dict[str, Any]]:
+    """Make `attempt`'s checks on the CPU, for a run on this kind of device, and write nothing.
+
+    Returns the inputs and the settings that the run would have, but for those that its first process chooses.
+    """
+    run, loaded = Run.find(settings.out), load(settings)
+    job = _job(loaded, replace(settings, precision=None, device="cpu"))
+    same = identity(job, loaded, settings) | settings.fixed() | {"device": device}
+    if run:
+        run.manifest.check_same(same, settings.out)
+    with job.engine() as engine:
+        loaded.dataset.check_classes(engine.classes)
+    return loaded.indices, same
+
+
+def _job(loaded: Loaded, settings: RunSettings) -> Job:
+    threats: Any = [read_threat(threat) for threat in settings.threats]
+    return Job(loaded.members, loaded.examples, replace(settings, threats=threats))
+
+
+def _sample(started: Attempt, todo: list[int], progress: bool, saved: Callable[[], object]) -> None:
     run, loaded = started.run, started.loaded
     labels = {index: int(loaded.dataset.labels[index]) for index in todo}
     keep = run.manifest.settings["keep_gradients"]
     outcomes = started.job.outcomes(
         started.engine, loaded.inputs(todo), len(todo), labels=labels, gradients=keep, progress=progress
     )
-    with run.appending() as append:
-        clock = time.monotonic()
-        for outcome in outcomes:
-            summary = outcome.summary
-            if outcome.gradient is not None:  # before the record, which says that the input is done
-                for index, gradient in zip(summary.index, outcome.gradient, strict=True):
-                    with whole_file(run.gradient_path(index)) as file:
-                        np.save(file, gradient)
-            last, clock = clock, time.monotonic()
-            seconds = (clock - last) * summary.samples / summary.samples.sum()
-            append(Records(summary, outcome.certificates, labels_of(summary, labels), seconds))
+    append, clock = run.appender(), time.monotonic()
+    for count, outcome in enumerate(outcomes):
+        summary = outcome.summary
+        if count == 0:
+            tables.discard(run)
+        if outcome.gradient is not None:  # before the record, which says that the input is done
+            for index, gradient in zip(summary.index, outcome.gradient, strict=True):
+                with whole_file(run.gradient_path(index)) as file:
+                    np.save(file, gradient)
+        last, clock = clock, time.monotonic()
+        seconds = (clock - last) * summary.samples / summary.samples.sum()
+        append(Records(summary, outcome.certificates, labels_of(summary, labels), seconds))
+        saved()
 
 
 def _device(settings: RunSettings) -> str | None:

@@ -4,9 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from certens.errors import InputError
 from certens.settings import Sampling, Settings, check_integer, setting
+
+# The options of sbatch on which requeueing, and finding the jobs again, depend.
+_OURS = ("array", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time", "wrap")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,11 @@ class RunSettings(Settings, Sources):
         if self.keep_gradients and (self.order == 0 or self.stops_early):
             raise InputError("Order 0 estimates no gradient to keep. Use order 1, with a fixed n.")
 
+    def fixed(self) -> dict[str, object]:
+        """The seed and the precision, where they are given. If not, they are the run's."""
+        given = {"seed": self.seed, "precision": self.precision}
+        return {name: value for name, value in given.items() if value is not None}
+
     def share(self) -> tuple[int, int]:
         """This process's shard and the number of shards. torchrun's ranks divide `shard` between them."""
         found = re.fullmatch(r"(\d+)/(\d+)", self.shard or "0/1")
@@ -62,3 +71,58 @@ class RunSettings(Settings, Sources):
         if "LOCAL_RANK" not in os.environ:  # a cluster may set RANK and WORLD_SIZE for its own ends
             return shard, shards
         return shard + shards * int(os.environ.get("RANK", 0)), shards * int(os.environ.get("WORLD_SIZE", 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(RunSettings):
+    """Certify as a Slurm job array. The same command queues only what is neither done nor queued."""
+
+    jobs: int = setting(1, "how many jobs share the inputs")
+    partition: str | None = setting(None, "else the cluster's default")
+    account: str | None = setting(None, "else the cluster's default")
+    # A config file gives minutes as a number, and the other forms as text.
+    time: Any = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")  # noqa: RUF009
+    gpus: int | None = setting(None, "for each job; else one, if the partition has any")
+    gpu_type: str | None = setting(None, "such as a100; else any")
+    cpus: int | None = setting(None, "cores for each GPU, or for a job without one")
+    mem: str | None = setting(None, "memory for each job, such as 16G")
+    sbatch: Sequence[str] = setting((), "more options of sbatch, without dashes: qos=long exclusive")
+    wait: bool = setting(False, "show progress until the run is complete, or a job fails")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shard is not None:
+            raise InputError("submit makes the shards itself. Leave out --shard, and give --jobs.")
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device or "cpu"):
+            raise InputError(f"Unknown device {self.device!r}. Use cpu or cuda.")
+        check_integer("jobs", self.jobs, 1)
+        for name, least in (("gpus", 0), ("cpus", 1)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least)
+        if self.time is not None and not minutes(str(self.time)):
+            raise InputError(f"time is a number of minutes, HH:MM:SS or D-HH:MM:SS, not {self.time!r}.")
+        for text in (self.partition, self.account, self.gpu_type, self.mem, *self.sbatch):
+            if text and not text.isprintable():  # it would end the #SBATCH line
+                raise InputError(f"Slurm's options cannot hold line breaks or the like, as {text!r} does.")
+        for name in self.options():
+            if not re.fullmatch(r"[a-z][a-z-]*", name):
+                raise InputError(
+                    f"Write each of --sbatch as NAME=VALUE or NAME, with no dashes, not {name!r}."
+                )
+            if name in _OURS:
+                raise InputError(f"certens sets sbatch's {name} itself. See certens submit --help.")
+
+    def options(self) -> dict[str, str | bool]:
+        parts = (option.partition("=") for option in self.sbatch)
+        return {name: value if equals else True for name, equals, value in parts}
+
+
+def minutes(limit: str) -> int | None:
+    """A time limit in any of Slurm's forms, rounded up. None if it is in none of them."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)
+    if not found:
+        return None
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    seconds = int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return -(-seconds // 60)

@@ -1,6 +1,5 @@
 """A run's tallies solved again, with no model: into a new run, or as a plan for a larger sample."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,29 +12,29 @@ from certens.maths.certificates import solve
 from certens.maths.normal import Floats
 from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
+from certens.runs import tables
 from certens.runs.manifest import Manifest
 from certens.runs.store import Run, whole_file
 
 
 def changed(run: Run, **changes: Any) -> Manifest:
     """The run's manifest with another `alpha`, `estimator`, `order` or `two_sided`."""
-    manifest = run.manifest.changed(**changes)
-    if not (first := next(run.records(), None)):
+    manifest, sampled = run.manifest.changed(**changes), run.manifest.method.order
+    if not next(run.finished(), None):
         raise InputError(f"The run in {run.folder} has not finished any input yet.")
-    kept = 0 if first.summary.gradient is None else 1 if first.summary.curvature is None else 2
-    if (manifest.method.order and not kept) or (manifest.method.curved and kept < 2):
+    if manifest.method.order > sampled:
         raise InputError(
-            f"The run in {run.folder} kept tallies of order {kept} only. "
+            f"The run in {run.folder} kept tallies of order {sampled} only. "
             f"Certify again with --order {manifest.method.order}."
         )
     if manifest.stops_early and manifest.method.two_sided:
         raise InputError("A run that stopped early has no two-sided radii. Certify again with a fixed n.")
-    return manifest
+    return manifest if manifest.method.order else manifest.changed(keep_gradients=False)
 
 
 def solve_again(run: Run, manifest: Manifest, out: str) -> Run:
     """A run in `out` with the same tallies. If a solve was cut short there, this finishes it."""
-    if Path(out).resolve() == run.folder.resolve():
+    if Path(out).expanduser().resolve() == run.folder.resolve():
         raise InputError(
             "A run is solved into another folder, so that it stays as it is. Choose another --out."
         )
@@ -44,15 +43,16 @@ def solve_again(run: Run, manifest: Manifest, out: str) -> Run:
     for request in run.requests():
         new.request(request)
     done = new.done()
-    with new.appending() as append:
-        for part in run.records(skip=done):
-            for index in part.summary.index if manifest.settings["keep_gradients"] else ():
-                with (
-                    run.gradient_path(index).open("rb") as kept,
-                    whole_file(new.gradient_path(index)) as copy,
-                ):
-                    shutil.copyfileobj(kept, copy)
-            append(replace(part, certificates=solve(part.summary, manifest.method)))
+    if done >= run.done():
+        return new
+    append = new.appender()
+    tables.discard(new)
+    for part in Run(run.folder, manifest).records(skip=done):  # only what the new order uses
+        for index in part.summary.index if manifest.settings["keep_gradients"] else ():
+            gradient = run.gradient_path(index).read_bytes()
+            with whole_file(new.gradient_path(index)) as copy:
+                copy.write(gradient)
+        append(replace(part, certificates=solve(part.summary, manifest.method)))
     return new
 
 

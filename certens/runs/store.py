@@ -21,7 +21,11 @@ from certens.runs.manifest import Manifest
 from certens.runs.records import Records
 
 TABLES = ("certificates.csv", "regimes.csv")
-_COUNTS_AT_ONCE = 2**21
+_COUNTS_AT_ONCE = 2**20
+
+
+class MalformedRecord(InputError):
+    """A line with a good checksum that no certens wrote."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Run:
     @staticmethod
     def find(folder: str | os.PathLike[str]) -> "Run | None":
         """The run in this folder, or None if one could be started there."""
-        folder = Path(folder)
+        folder = Path(folder).expanduser()
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and a run is a folder.")
         # Another shard may be starting the run right now. It writes run.json first, so we look for it last.
@@ -54,63 +58,79 @@ class Run:
     @staticmethod
     def start(folder: str | os.PathLike[str], manifest: Manifest) -> "Run":
         """Start a run, unless another process just has: then that one is returned."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        # Unlike a rename, a hard link fails if the name is taken, and it is atomic on NFS too.
-        with suppress(FileExistsError), whole_file(Path(folder) / "run.json", os.link) as file:
+        with whole_file(Path(folder).expanduser() / "run.json", _unless_taken) as file:
             file.write(manifest.dumps().encode())
         return Run.open(folder)
 
     def request(self, indices: range) -> None:
         """Note that these inputs, from 0, belong to the run."""
-        (self.folder / "requests").mkdir(exist_ok=True)
-        (self.folder / "requests" / f"{len(indices)}-every-{indices.step}").touch()
+        path = self.folder / "requests" / f"{len(indices)}-every-{indices.step}"
+        with _saving(path):
+            path.touch()
 
     def requests(self) -> list[range]:
-        names = (re.fullmatch(r"(\d+)-every-(\d+)", path.name) for path in self.folder.glob("requests/*"))
+        names = (re.fullmatch(r"(\d+)-every-(0*[1-9]\d*)", p.name) for p in self.folder.glob("requests/*"))
         return [range(0, int(name[1]) * int(name[2]), int(name[2])) for name in names if name]
 
     def requested(self) -> set[int]:
         return set[int]().union(*self.requests())
 
     def done(self) -> set[int]:
-        return {index for index, _ in self._first_lines()}
+        return {index for index, _ in self.finished()}
+
+    def files(self) -> list[Path]:
+        """The files of records, oldest first."""
+        return sorted(self.folder.glob("tallies/*.jsonl"))
 
     def lines(self) -> Iterator[bytes]:
-        """Every stored line, the torn and the doubled too, oldest file first."""
-        for path in sorted(self.folder.glob("tallies/*.jsonl")):
-            with path.open("rb") as file:
+        """Every stored line, the torn and the doubled too."""
+        for path in self.files():
+            with path.open("rb", buffering=2**20) as file:
                 yield from file
 
-    def records(self, skip: Container[int] = ()) -> Iterator[Records]:
-        """Each finished input once, in no order, a few at a time."""
-        rows = min(max(_COUNTS_AT_ONCE // (len(self.manifest.panel.names) * self.manifest.classes), 1), 512)
-        lines = (line for index, line in self._first_lines() if index not in skip)
-        while chunk := list(islice(lines, rows)):
-            yield records.decode(chunk, self.manifest.classes)
-
-    @contextmanager
-    def appending(self) -> Iterator[Callable[[Records], None]]:
-        """A function that saves records for good. Its file is new, so no record ever follows a torn one."""
-        (self.folder / "tallies").mkdir(exist_ok=True)
-        with (self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl").open("xb") as file:
-
-            def append(finished: Records) -> None:
-                file.write(records.encode(finished))
-                file.flush()
-                os.fsync(file.fileno())
-
-            yield append
-
-    def gradient_path(self, index: int) -> Path:
-        return self.folder / "gradients" / f"{index}.npy"
-
-    def _first_lines(self) -> Iterator[tuple[int, bytes]]:
+    def finished(self) -> Iterator[tuple[int, bytes]]:
+        """Each finished input's index and the line that counts: its first intact one."""
         seen = set()
         for line in self.lines():
             index = records.index_of(line)
             if index is not None and index not in seen and records.is_intact(line):
                 seen.add(index)
                 yield index, line
+
+    def records(self, skip: Container[int] = (), *, proofs: bool = True) -> Iterator[Records]:
+        """Each finished input once, in no order, a few at a time. `proofs` is that of `records.decode`."""
+        rows = min(max(_COUNTS_AT_ONCE // (len(self.manifest.panel.names) * self.manifest.classes), 1), 512)
+        lines = (line for index, line in self.finished() if index not in skip)
+        while chunk := list(islice(lines, rows)):
+            yield self._decode(chunk, proofs)
+
+    def appender(self) -> Callable[[Records], None]:
+        """A function that saves records for good. Its file is new, so no record ever follows a torn one."""
+        path = self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
+        with _saving(path):
+            path.touch(exist_ok=False)
+
+        def append(finished: Records) -> None:
+            with _saving(path), path.open("ab") as file:
+                file.write(records.encode(finished))
+                file.flush()
+                os.fsync(file.fileno())
+
+        return append
+
+    def gradient_path(self, index: int) -> Path:
+        return self.folder / "gradients" / f"{index}.npy"
+
+    def _decode(self, lines: list[bytes], proofs: bool) -> Records:
+        try:
+            return records.decode(lines, self.manifest, proofs=proofs)
+        except (ValueError, LookupError, TypeError, OverflowError):
+            for line in lines[:-1]:  # to find the one to blame
+                self._decode([line], proofs)
+            raise MalformedRecord(
+                f"idx {records.index_of(lines[-1])}: its record in {self.folder / 'tallies'} is malformed. "
+                "Delete the line, and certify again."
+            ) from None
 
 
 def load_run(folder: str | os.PathLike[str]) -> Result:
@@ -131,13 +151,31 @@ def load_run(folder: str | os.PathLike[str]) -> Result:
 @contextmanager
 def whole_file(path: Path, publish: Callable[[Path, Path], object] = os.replace) -> Iterator[BinaryIO]:
     """A file that appears under its name complete, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with _saving(path):
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            publish(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _unless_taken(draft: Path, path: Path) -> None:
+    # Unlike a rename, a hard link fails if the name is taken, and it is atomic on NFS too.
+    with suppress(FileExistsError):
+        os.link(draft, path)
+
+
+@contextmanager
+def _saving(path: Path) -> Iterator[None]:
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        publish(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}.\n"
+            "Check the free space and the permissions. What was saved is kept, and the same command goes on."
+        ) from error

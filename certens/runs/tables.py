@@ -29,26 +29,57 @@ class Tables:
 
 def tabulate(run: Run) -> Tables:
     """The tables of a run, as far as it got, from its records."""
-    parts = [(_certificates(part, run.manifest), _regimes(part, run.manifest)) for part in run.records()]
+    manifest = run.manifest
+    parts = [(_certificates(part, manifest), _regimes(part, manifest)) for part in run.records(proofs=False)]
     return Tables(*(_sorted([part[i] for part in parts]) for i in range(2)))
 
 
 def write(run: Run) -> Tables:
-    tables = tabulate(run)
-    blank = {name: np.empty(0) for name in _REGIME_COLUMNS}
-    for name, table in zip(TABLES, (tables.certificates, tables.regimes or blank), strict=True):
-        if tables.certificates:
+    """Write both files, each whole or not at all. Any number of processes may do so at once."""
+    while True:
+        tables = tabulate(run)
+        if not tables.certificates:
+            return tables
+        blank = {name: np.empty(0) for name in _REGIME_COLUMNS}
+        for name, table in zip(TABLES, (tables.certificates, tables.regimes or blank), strict=True):
             with whole_file(run.folder / name) as file:
-                file.writelines(f"{','.join(row)}\n".encode() for row in rows(table))
-    return tables
+                file.writelines(line.encode() for line in lines(table))
+        # A shard that ended meanwhile may have written longer tables, which ours have just replaced.
+        shown = set(tables.certificates["idx"].tolist())
+        longer = [request for request in run.requests() if not shown.issuperset(request)]
+        if not (longer and any(map(run.done().issuperset, longer))):
+            return tables
 
 
-def rows(table: Table) -> Iterator[tuple[str, ...]]:
-    """The header and the rows, as text. No cell needs quoting: all are numbers or names of ours."""
-    yield tuple(table)
+def exist(run: Run) -> bool:
+    return any((run.folder / name).exists() for name in TABLES)
+
+
+def are_whole(run: Run, inputs: int) -> bool:
+    """Whether both files have the rows of this many inputs."""
+    panel = run.manifest.panel
+    each = len(panel.names), len(panel.ensembles) * panel.has_every_member
+    paths = [run.folder / name for name in TABLES]
+    return all(
+        path.exists() and path.read_bytes().count(b"\n") > inputs * count
+        for path, count in zip(paths, each, strict=True)
+    )
+
+
+def discard(run: Run) -> None:
+    """Before records are added, so that no kill leaves tables that lack them."""
+    for name in TABLES:
+        (run.folder / name).unlink(missing_ok=True)
+
+
+def lines(table: Table) -> Iterator[str]:
+    """The header and the rows, as CSV. No cell needs quoting: all are numbers or names of ours."""
+    yield ",".join(table) + "\n"
+    forms = {"f": f"%.{DECIMALS}f", "b": "%d"}
+    form = ",".join(forms.get(column.dtype.kind, "%s") for column in table.values()) + "\n"
     for start in range(0, len(table["idx"]), 10_000):
-        cells = [_text(column[start : start + 10_000]) for column in table.values()]
-        yield from zip(*cells, strict=True)
+        cells = (column[start : start + 10_000].tolist() for column in table.values())
+        yield from map(form.__mod__, zip(*cells, strict=True))
 
 
 def round_down(radius: Floats, decimals: int = DECIMALS) -> Floats:
@@ -105,8 +136,3 @@ def _sorted(parts: list[Table]) -> Table:
         return {}
     order = np.argsort(np.concatenate([part["idx"] for part in parts]), kind="stable")
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
-
-
-def _text(column: NDArray[Any]) -> list[str]:
-    form = {"f": f"%.{DECIMALS}f", "b": "%d"}.get(column.dtype.kind, "%s")
-    return [form % value for value in column.tolist()]

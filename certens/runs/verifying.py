@@ -13,7 +13,7 @@ from certens.maths.witness import proven_radii
 from certens.runs import records, tables
 from certens.runs.manifest import Manifest
 from certens.runs.records import Records
-from certens.runs.store import TABLES, Run
+from certens.runs.store import TABLES, MalformedRecord, Run
 
 _ROUNDING = 1e-12  # relative: between two machines' libraries, and far below what the tables print
 
@@ -32,16 +32,19 @@ def verify(run: Run) -> Verdict:
         # A line that a crash cut short has no end, and its input is merely missing.
         if index is not None and index not in done and line.endswith(b"}\n"):
             faults.append(f"idx {index}: its record was changed after it was written (the checksum differs)")
-    sound = True
-    for part in run.records():
-        radii += part.certificates.radius.size
-        miscounted = list(_count_faults(part, run.manifest))
-        faults += miscounted or _radius_faults(part, run.manifest)
-        sound &= not miscounted
-    if sound and done:
-        found, complete = tables.tabulate(run), run.requested() <= done
+    try:
+        sound = True
+        for part in run.records():
+            radii += part.certificates.radius.size
+            miscounted = list(_count_faults(part, run.manifest))
+            faults += miscounted or _radius_faults(part, run.manifest)
+            sound &= not miscounted
+    except MalformedRecord as error:
+        sound, faults = False, [*faults, str(error)]
+    if sound:
+        found, complete = tables.tabulate(run), bool(done) and run.requested() <= done
         for name, table in zip(TABLES, (found.certificates, found.regimes), strict=True):
-            faults += _table_faults(run, name, table, complete) if table else []
+            faults += _table_faults(run, name, table, complete)
     return Verdict(len(done), radii, faults)
 
 
@@ -52,7 +55,7 @@ def _count_faults(part: Records, manifest: Manifest) -> Iterator[str]:
     )
     wrong |= (part.summary.top < 0) | (part.summary.top >= manifest.classes)
     for i, k in np.argwhere(wrong):
-        yield f"idx {part.summary.index[i]}, {manifest.panel.names[k]}: its counts are not a sample of this run"
+        yield f"idx {part.summary.index[i]}, {manifest.panel.names[k]}: its counts are no sample of this run"
 
 
 def _radius_faults(part: Records, manifest: Manifest) -> list[str]:
@@ -86,8 +89,8 @@ def _table_faults(run: Run, name: str, table: tables.Table, complete: bool) -> l
     """Every row must be the records' own. An unfinished run's table may lag behind them."""
     if not (run.folder / name).exists():
         return [f"{name} is missing; certens status {run.folder} writes it"] if complete else []
-    header, *rows = tables.rows(table)
-    who = header[2] if name == TABLES[0] else header[1]
+    who = "classifier" if name == TABLES[0] else "ensemble"
+    header, *rows = csv.reader(tables.lines(table)) if table else [["idx", who]]
     expected = {(row[0], row[header.index(who)]): row for row in rows}
     faults = []
     with (run.folder / name).open(newline="", encoding="utf-8-sig", errors="replace") as file:

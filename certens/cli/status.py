@@ -1,0 +1,51 @@
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from certens.cli import verify
+from certens.cli.flags import parse
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(verify.Options):
+    """Say how much of a run is done, what is missing, and how long that will take."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = parse(Options, "status", arguments, "run")
+    from certens.runs import tables
+    from certens.runs.loading import note
+    from certens.runs.progress import progress
+
+    found = progress(Path(options.run).expanduser())
+    missing, total = found.missing, found.done + len(found.missing)
+    print(f"done       {found.done:,} of {total:,} inputs")
+    first = ", ".join(map(str, missing[:_SHOWN])) + ", …" * (len(missing) > _SHOWN)
+    print(f"missing    {len(missing):,}" + f": idx {first}" * bool(missing))
+    if found.jobs:
+        states = Counter(job.state.lower() for job in found.jobs)
+        unqueued = len(set(missing).difference(*(job.inputs for job in found.jobs)))
+        rest = f"; {unqueued:,} inputs have no job, so submit again" * bool(unqueued)
+        print(f"jobs       {', '.join(f'{count} {state}' for state, count in states.items())}{rest}")
+    print(f"time left  {_time_left(len(missing), found.seconds_each, found.working)}")
+
+    # A process can be killed between its last record and the tables.
+    run = found.run
+    if run and found.done and (not missing or tables.exist(run)) and not tables.are_whole(run, found.done):
+        tables.write(run)
+        note(f"Wrote the tables in {run.folder}, which lacked some of the records.")
+
+
+def _time_left(missing: int, seconds_each: float | None, working: int) -> str:
+    if not missing:
+        return "none"
+    if seconds_each is None:
+        return "unknown until an input has finished"
+    left = timedelta(seconds=round(missing * seconds_each / max(working, 1)))
+    if working:
+        return f"about {left} (processes that saved lately: {working})"
+    return f"about {left} in one process, but none has saved lately; the same command resumes the run"

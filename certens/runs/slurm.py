@@ -1,0 +1,184 @@
+"""A run as a Slurm job array: queueing what it lacks, and waiting for that."""
+
+import io
+import os
+import re
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError
+from tqdm import tqdm
+
+from certens.errors import InputError
+from certens.runs.manifest import check_same
+from certens.runs.progress import Follower
+from certens.runs.runner import rehearse
+from certens.runs.settings import ClusterSettings, minutes
+from certens.runs.store import Run
+from certens.runs.submissions import QueuedJob, Submission, ask, known_jobs, live_jobs, log_path
+from certens.runs.task import Task
+
+_USUAL_MINUTES = 240
+_WARNING_SECONDS = 90
+
+
+@dataclass(frozen=True)
+class Queued:
+    folder: Path
+    inputs: range
+    new: list[QueuedJob]
+    earlier: list[QueuedJob]  # still pending or running
+
+
+def submit(settings: ClusterSettings) -> Queued:
+    """Check everything that needs no GPU, then queue the inputs that are neither done nor with a live job."""
+    folder = Path(settings.out).expanduser().absolute()
+    if not str(folder).isprintable() or {"%", "\\"} & set(str(folder)):
+        raise InputError(f"Slurm cannot keep logs in {str(folder)!r}. Choose an --out without % and \\.")
+    if not shutil.which("sbatch"):
+        raise InputError(
+            "There is no sbatch here. Submit from a cluster's login node, or use certens certify."
+        )
+    # The queue comes first: a job that has left it by now has saved all that it will.
+    # One that is completing may have been cancelled, and it is better to double work than to leave it out.
+    earlier = [job for job in live_jobs(folder) if job.state != "COMPLETING"]
+    run = Run.find(folder)
+    stored = [*([run.manifest.settings] if run else []), *(job.settings for job in earlier)]
+    settings = _with_defaults(settings, stored[0]["device"] if stored else None)
+    inputs, same = rehearse(settings, str(settings.device).partition(":")[0])
+    for other in stored:
+        check_same(other, same, settings.out)
+    for name in () if run else settings.fixed():
+        if any(name not in job.settings for job in earlier):  # whichever job starts first would decide
+            raise InputError(f"The queued jobs will choose their own {name}. Leave it out, or cancel them.")
+
+    taken = (run.done() if run else set()).union(*(job.inputs for job in earlier))
+    shards = (inputs[shard :: settings.jobs] for shard in range(min(settings.jobs, len(inputs))))
+    shares = [share for shard in shards if (share := [index for index in shard if index not in taken])]
+    new = (
+        _queue(settings, folder, Submission(f"certens-{secrets.token_hex(6)}", same, shares))
+        if shares
+        else []
+    )
+    if run:
+        run.request(inputs)
+    return Queued(folder, inputs, new, earlier)
+
+
+def wait(queued: Queued) -> str | None:
+    """Show progress until the jobs have ended. As soon as one leaves inputs undone, says which and why."""
+    follower, pause, wanted = Follower(queued.folder), 0.5, set(queued.inputs)
+    jobs = [job for job in (*queued.earlier, *queued.new) if not wanted.isdisjoint(job.inputs)]
+    interval = 0.2 if sys.stderr.isatty() else 10
+    with tqdm(
+        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=interval
+    ) as bar:
+        while True:
+            states = {job.id: job for job in known_jobs(queued.folder)}
+            missing = wanted - follower.done()
+            bar.update(len(wanted) - len(missing) - bar.n)
+            live = [job for job in jobs if job.id in states and states[job.id].is_live]
+            if not missing and not any(wanted.issuperset(job.inputs) for job in live):
+                return None
+            bar.set_postfix_str(f"{len(live)} jobs queued or running", refresh=False)
+            for job in jobs:
+                state = states[job.id].state if job.id in states else "GONE"
+                # A network file system can take a minute to show what a job that completed has saved.
+                ended = job.id not in states or not (states[job.id].is_live or state == "COMPLETED")
+                if ended and (undone := len(missing.intersection(job.inputs))):
+                    return _failure(queued.folder, job.id, state, undone)
+            time.sleep(pause)
+            pause = min(pause * 1.05, 30)
+
+
+def _failure(folder: Path, job_id: str, state: str, undone: int) -> str:
+    tasks = len(list(folder.glob(f"slurm/{job_id}_*_log.out")))
+    others = f" (and {tasks - 1} more beside it)" if tasks > 1 else ""
+    return (
+        f"Job {job_id} is {state}, with {undone:,} inputs undone. "
+        f"Its log is {log_path(folder, job_id)}{others}\n"
+        "Other jobs go on, and the same command queues what is missing."
+    )
+
+
+def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSettings:
+    """With the GPUs, the device and the time settled. `device` is the run's kind, if it has one yet."""
+    rows = ask("sinfo", "--all", "--format=%P|%G|%l")
+    names = settings.partition or os.environ.get("SBATCH_PARTITION")
+    rows = [
+        row for row in rows if (row[0].rstrip("*") in names.split(",") if names else row[0].endswith("*"))
+    ]
+    gpus, kind = settings.gpus, settings.device or device
+    own_gpus = any(name == "gres" or name.startswith("gpus") for name in settings.options())
+    if gpus is None:
+        wanted = kind != "cpu" if kind else any("gpu" in gres for _, gres, _ in rows)
+        gpus = int((wanted or settings.gpu_type is not None) and not own_gpus)
+    limit = min([_USUAL_MINUTES, *filter(None, (minutes(limit) for _, _, limit in rows))])
+    return replace(
+        settings,
+        gpus=gpus,
+        device=settings.device or ("cuda" if gpus or own_gpus else "cpu"),
+        time=limit if settings.time is None else minutes(str(settings.time)),
+    )
+
+
+def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> list[QueuedJob]:
+    gres = ":".join(filter(None, ["gpu", settings.gpu_type, str(settings.gpus)])) if settings.gpus else None
+    named = {"partition": settings.partition, "account": settings.account, "mem": settings.mem, "gres": gres}
+    options = {
+        name: value for name, value in {"requeue": True, **named, **settings.options()}.items() if value
+    }
+    # A task counts its own fruitless attempts, so submitit's count of them never runs out.
+    executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=sys.maxsize)
+    executor.update_parameters(
+        job_name=submission.name,
+        time=settings.time,
+        signal_delay_s=min(_WARNING_SECONDS, settings.time * 15),
+        ntasks_per_node=max(settings.gpus or 0, 1),
+        cpus_per_task=settings.cpus,
+        array_parallelism=len(submission.shares),
+        stderr_to_stdout=True,
+        wckey=None,
+        srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={settings.cpus}"] if settings.cpus else [])],
+        additional_parameters={
+            # sbatch reads a backslash as an escape, even inside the quotes that submitit adds.
+            name: value.replace("\\", "\\\\") if isinstance(value, str) else value
+            for name, value in options.items()
+        },
+    )
+    saved = submission.save(folder)  # first, so that no kill leaves jobs that we do not know of
+    try:
+        with _own_environment(options), redirect_stderr(io.StringIO()):  # submitit prints what it raises
+            jobs = executor.submit_array([Task(settings, share, os.getcwd()) for share in submission.shares])
+    except FailedJobError as error:
+        saved.unlink()
+        raise InputError(
+            f"Slurm refused the jobs. {' '.join(str(error).split())}\n"
+            "Check --partition, --account, --gpus, --time and --jobs."
+        ) from None
+    return [
+        QueuedJob(job.job_id, "PENDING", share, submission.settings)
+        for job, share in zip(jobs, submission.shares, strict=True)
+    ]
+
+
+@contextmanager
+def _own_environment(options: Iterable[str]) -> Iterator[None]:
+    """Hide the variables of a job that we may be running in, and the SBATCH_ ones that overrule ours."""
+    ours = "|".join(name.upper().replace("-", "_") for name in options)
+    overruling = rf"SBATCH_({ours}|ARRAY_INX|JOB_NAME|NO_REQUEUE|OUTPUT|SIGNAL|TIMELIMIT)$"
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if re.match("SLURM_CONF|SLURM_CLUSTERS|SLURM_JWT|SBATCH_", name) and not re.match(overruling, name)
+    }
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
