@@ -1,0 +1,83 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from certens.cli import main
+from certens.cli.flags import parse
+from certens.runs.settings import ClusterSettings, RunSettings
+from tests.runs.tiny import assert_same_tables, certify, command, refusal
+from tests.runs.tiny import study as study
+
+CONFIG = """
+checkpoints: [tiny_models:linear@a.pt, tiny_models:linear@b.pt]
+data: data.npz
+out: run
+sigma: 0.5
+n: 400
+alpha: 1e-2
+seed: 5
+limit: 2
+device: cpu
+threats: [l1, "l2:red"]
+two_sided: true
+"""
+
+
+@pytest.fixture(autouse=True)
+def config(study):
+    Path("run.yaml").write_text(CONFIG)
+
+
+def settings(text, kind=RunSettings):
+    return parse(kind, "certify", text.split(), "checkpoints")
+
+
+def test_a_config_file_gives_the_run_that_its_flags_would():
+    assert command("certify --config run.yaml --sigma 0.25") == 0
+    certify("--alpha 0.01 --limit 2 --threats l1 l2:red --two-sided", "flags", seed=5)
+    assert_same_tables("run", "flags")
+
+
+@pytest.mark.parametrize("text", ["c.pt --seed 0 --threats l2 {}", "{} c.pt --seed 0 --threats l2"])
+def test_flags_win_wherever_they_stand_and_the_rest_comes_from_the_file(text):
+    found = settings(text.format("--config run.yaml"))
+    assert (list(found.checkpoints), found.seed, list(found.threats)) == (["c.pt"], 0, ["l2"])
+    assert (found.sigma, found.alpha, found.two_sided, found.n0) == (0.5, 0.01, True, 100)
+
+
+@pytest.mark.parametrize(("written", "read"), [("12:00:00", "12:00:00"), ("90", "90"), ("1-0", "1-0")])
+def test_a_second_file_adds_a_cluster_and_its_time_is_not_taken_for_a_number(written, read):
+    Path("cluster.yaml").write_text(f"time: {written}\nn: 900")
+    found = settings("--config run.yaml --config cluster.yaml", ClusterSettings)
+    assert (str(found.time), found.n, found.sigma) == (read, 900, 0.5)
+    assert str(settings(f"--config run.yaml --time {written}", ClusterSettings).time) == read
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("certify --config missing.yaml", "missing.yaml"),
+        ("certify --config run.yaml --config typo.yaml", "sigmaa"),
+        ("certify --config run.yaml --config broken.yaml", "broken.yaml"),
+        ("certify --config run.yaml --sigmaa 1", "--sigmaa"),
+        ("certify --config run.yaml --n many", "many"),
+        ("certify --config run.yaml --estimator best", "adaptive"),
+        ("certify a.pt --out run", "--data"),
+        ("certify --data data.npz --out run", "checkpoints"),
+        ("verify", "RUN"),
+    ],
+)
+def test_a_mistake_in_a_flag_or_a_file_is_named(capsys, text, named):
+    Path("typo.yaml").write_text("sigmaa: 1")
+    Path("broken.yaml").write_text("threats: [l1")
+    assert named in refusal(capsys, command(text))
+
+
+def test_help_lists_every_setting(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["submit", "--help"])
+    out = capsys.readouterr().out
+    assert [f.name for f in fields(ClusterSettings) if f"--{f.name.replace('_', '-')}" not in out] == [
+        "checkpoints"
+    ]

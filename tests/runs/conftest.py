@@ -1,0 +1,1 @@
+from tests.runs.tiny import study as study

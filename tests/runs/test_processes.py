@@ -1,0 +1,123 @@
+"""Runs under real processes, signals and limits."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import certens
+from certens.runs import runner, tables
+from certens.runs.progress import Follower
+from tests.runs.tiny import (
+    ONE_BY_ONE,
+    SOURCES,
+    assert_same_tables,
+    certify,
+    command,
+    forks,
+    indices,
+    make_study,
+    spawn,
+    stored,
+    until,
+)
+
+pytestmark = pytest.mark.usefixtures("study")
+
+
+def finish(process):
+    process.join(120)
+    return process.exitcode
+
+
+def test_fifty_kills_lose_double_and_change_no_input():
+    make_study(300)
+    chance, follower, kills, seen = random.Random(0), Follower(Path("run")), 0, {}
+    while kills < 50:
+        # Each attempt asks for two more inputs, so that kills also fall while the tables are written.
+        done = len(follower.done())
+        process = spawn(f"certify {SOURCES} {ONE_BY_ONE} --out run --limit {done + 2}")
+        if chance.random() < 0.7:
+            until(lambda: len(follower.done()) > done or not process.is_alive())  # noqa: B023
+        time.sleep(chance.uniform(0, 0.06))
+        process.kill()
+        assert finish(process) in (0, -signal.SIGKILL)
+        kills += process.exitcode != 0
+        now = {record["idx"]: record for record in stored()}
+        assert seen.items() <= now.items()
+        seen = now
+        if Path("run/certificates.csv").exists():
+            assert indices() == sorted(seen)
+    limit = len(seen) + 2
+    assert limit > 25
+    assert certify(f"{ONE_BY_ONE} --limit {limit}", seed=None) == command("verify run") == 0
+    assert sorted(record["idx"] for record in stored()) == list(range(limit))
+    certify(f"{ONE_BY_ONE} --limit {limit}", "whole", seed=certens.load_run("run").seed)
+    assert_same_tables("run", "whole")
+
+
+def test_shards_that_start_at_once_with_no_seed_agree_on_one():
+    barrier = forks().Barrier(6)
+    shards = [
+        spawn(f"certify {SOURCES} --out run --limit 12 --shard {i}/6", f"log{i}", barrier) for i in range(6)
+    ]
+    assert [finish(shard) for shard in shards] == [0] * 6
+    certify("--limit 12", "whole", seed=certens.load_run("run").seed)
+    assert_same_tables("run", "whole")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_run_in_the_middle_of_an_input_and_leaves_its_tables(stop):
+    Path("hold").touch()
+    text = f"certify {SOURCES.replace('linear', 'held')} {ONE_BY_ONE} --out run --limit 4"
+    process = spawn(text)
+    until(stored)
+    time.sleep(0.2)
+    os.kill(process.pid, stop)
+    assert finish(process) == 128 + stop
+    assert "stopped" in Path("log").read_text() and "Traceback" not in Path("log").read_text()
+    assert indices() == [0]
+    Path("hold").unlink()
+    assert command(text) == 0 and indices() == [0, 1, 2, 3]
+
+
+def test_a_large_run_stops_without_reading_its_records(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    certify("--limit 2")
+    monkeypatch.setattr(runner, "_QUICK_TABLES", 100)
+    monkeypatch.setattr(runner, "_sample", interrupt)
+    monkeypatch.setattr(tables, "tabulate", None)
+    assert certify("--limit 4") == 128 + signal.SIGINT
+
+
+@pytest.mark.parametrize("room", [1000, 20_000])  # run.json does not fit; the third record does not
+def test_a_full_disk_is_named_and_loses_only_what_was_in_flight(room):
+    assert (
+        finish(spawn(f"certify {SOURCES} {ONE_BY_ONE} --seed 0 --out run --limit 8", largest_file=room)) == 2
+    )
+    assert "certens: Cannot write run/" in Path("log").read_text()
+    assert bool(stored()) == (room > 1000) and not list(Path("run").glob(".*"))
+    assert certify(f"{ONE_BY_ONE} --limit 8") == command("verify run") == 0
+    assert len(stored()) == 8
+    certify(f"{ONE_BY_ONE} --limit 8", "whole")
+    assert_same_tables("run", "whole")
+
+
+def test_two_ranks_of_torchrun_give_the_certificates_of_one_process():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
+    text = f"-m torch.distributed.run {launch} -m -- certens certify {SOURCES} --out run --limit 6 --seed 0"
+    ended = subprocess.run([sys.executable, *text.split()], capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 0, ended.stderr
+    assert len(list(Path("run/tallies").iterdir())) == 2 and len(stored()) == 6
+    certify("--limit 6", "whole")
+    assert_same_tables("run", "whole")
