@@ -46,7 +46,7 @@ def _confirmed(
 
     SciPy's inverse can be far off, on either side, when a parameter of the beta distribution is exactly 1000.
     """
-    bound, share = np.array(guess), tail(*beta, guess) / alpha
+    bound, share = np.array(guess), np.divide(tail(*beta, guess), alpha)
     wrong = ~((share <= 1) & (share > 0.999))
     if wrong.any():
         a, b, level = (np.broadcast_to(value, bound.shape)[wrong] for value in (*beta, alpha))
