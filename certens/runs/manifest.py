@@ -39,7 +39,7 @@ class Manifest:
 
     @cached_property
     def method(self) -> Method:
-        balls = tuple(Ball(**ball | {"inside": tuple(ball["inside"])}) for ball in self.balls)
+        balls = tuple(replace(Ball(**ball), inside=tuple(ball["inside"])) for ball in self.balls)
         plain = {name: self.settings[name] for name in ("sigma", "alpha", "order", "estimator", "two_sided")}
         return Method(**plain, schedule=Schedule(**self.settings["schedule"]), balls=balls)
 

@@ -43,9 +43,7 @@ def submit(settings: ClusterSettings) -> Queued:
     if not str(folder).isprintable() or {"%", "\\"} & set(str(folder)):
         raise InputError(f"Slurm cannot keep logs in {str(folder)!r}. Choose an --out without % and \\.")
     if not shutil.which("sbatch"):
-        raise InputError(
-            "There is no sbatch here. Submit from a cluster's login node, or use certens certify."
-        )
+        raise InputError("There is no sbatch here. Submit from a login node, or use certens certify.")
     # The queue comes first: a job that has left it by now has saved all that it will.
     # One that is completing may have been cancelled, and it is better to double work than to leave it out.
     earlier = [job for job in live_jobs(folder) if job.state != "COMPLETING"]
@@ -62,11 +60,8 @@ def submit(settings: ClusterSettings) -> Queued:
     taken = (run.done() if run else set()).union(*(job.inputs for job in earlier))
     shards = (inputs[shard :: settings.jobs] for shard in range(min(settings.jobs, len(inputs))))
     shares = [share for shard in shards if (share := [index for index in shard if index not in taken])]
-    new = (
-        _queue(settings, folder, Submission(f"certens-{secrets.token_hex(6)}", same, shares))
-        if shares
-        else []
-    )
+    submission = Submission(f"certens-{secrets.token_hex(6)}", same, shares)
+    new = _queue(settings, folder, submission) if shares else []
     if run:
         run.request(inputs)
     return Queued(folder, inputs, new, earlier)
@@ -89,11 +84,12 @@ def wait(queued: Queued) -> str | None:
                 return None
             bar.set_postfix_str(f"{len(live)} jobs queued or running", refresh=False)
             for job in jobs:
-                state = states[job.id].state if job.id in states else "GONE"
+                known = states.get(job.id)
                 # A network file system can take a minute to show what a job that completed has saved.
-                ended = job.id not in states or not (states[job.id].is_live or state == "COMPLETED")
-                if ended and (undone := len(missing.intersection(job.inputs))):
-                    return _failure(queued.folder, job.id, state, undone)
+                if known and (known.is_live or known.state == "COMPLETED"):
+                    continue
+                if undone := len(missing.intersection(job.inputs)):
+                    return _failure(queued.folder, job.id, known.state if known else "over", undone)
             time.sleep(pause)
             pause = min(pause * 1.05, 30)
 

@@ -92,7 +92,7 @@ def test_a_signalled_job_requeues_and_goes_on_where_it_was(slurm, capsys):
 def test_the_plain_script_requeues_before_its_time_limit_and_finishes(slurm):
     Path("hold").touch()
     job = ask(f"sbatch --parsable --array=0-1 {ROOT}/scripts/certify.sbatch {HELD} --limit 6").strip()
-    until(lambda: len(list(Path("run").glob("tallies/*"))) == 2 and stored())
+    until(lambda: stored() and queue("%T") == ["RUNNING"] * 2)
     ask(f"scancel --batch --signal=USR1 {job}_1")
     until(lambda: sorted(queue("%i,%T")) == [f"{job}_0,RUNNING", f"{job}_1,PENDING"])
     Path("hold").unlink()
