@@ -44,9 +44,7 @@ def main():
     peer = np.mean([seconds(scipy_dual, *case) for case in singles[:30]])
     for smallest in (1e-5, 1e-9):
         rate = 10_000 / seconds(certens.first_order_radius, *problems(10_000, smallest))
-        print(
-            f"10,000 radii, q from {smallest:g}: {rate:,.0f} a second, {rate * peer:.0f}× one SciPy minimisation"
-        )
+        print(f"10,000 radii, q from {smallest:g}: {rate:,.0f} a second, {rate * peer:.0f}× SciPy's minimum")
     times = 1000 * np.array([seconds(certens.first_order_radius, *case) for case in singles])
     print(f"one radius: median {np.median(times):.1f} ms, 99th percentile {np.percentile(times, 99):.1f} ms")
 

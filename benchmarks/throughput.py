@@ -179,9 +179,7 @@ def main():
     limit, bandwidth = apart(machine, options.device)
     name = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name(options.device)
     print(f"{name}, torch {torch.__version__}: {limit / 1e9:,.0f} GFLOP/s, {bandwidth / 1e9:,.0f} GB/s\n")
-    print(
-        "| case | samples/s | against the loop | its best batch | the toolbox | of the matrix rate | peak GB |"
-    )
+    print("| case | samples/s | loop | loop, best batch | toolbox | of the matrix rate | peak GB |")
     print("|---|---|---|---|---|---|---|")
     for name in options.cases or (CASES if on_cpu else GPU_CASES):
         print(

@@ -6,7 +6,7 @@ This module imports nothing heavy, so that `--help` and a mistyped flag answer a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from certens.errors import InputError
@@ -59,6 +59,9 @@ class Sampling:
             raise InputError(
                 f"alpha is a probability of failure, strictly between 0 and 1, not {self.alpha}."
             )
+        for name in ("weights", "classifiers", "radii"):
+            if isinstance(value := getattr(self, name, None), str | Real):
+                raise InputError(f"{name} takes a list, as in {name}=[{value!r}].")
         check_integer("n", self.n, 1, MOST_SAMPLES)
         for name, least in (("seed", 0), ("batch_size", 1), ("consensus", 1)):
             if getattr(self, name) is not None:

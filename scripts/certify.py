@@ -1,7 +1,6 @@
 """Certify a checkpoint with the arguments and the log of Cohen et al.'s program (locuslab/smoothing)."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -49,16 +48,11 @@ def parse(arguments: Sequence[str] | None) -> RunSettings:
     )
 
 
-def certify(arguments: Sequence[str] | None) -> int:
+def certify(arguments: Sequence[str] | None) -> None:
     settings = parse(arguments)
-    try:
-        from certens.runs.reference import certify_to_log
+    from certens.runs.reference import certify_to_log
 
-        certify_to_log(settings)
-    except KeyboardInterrupt:  # `politely` would promise to resume, which only `certens certify` can
-        print(f"certens: stopped. The finished rows are in {settings.out}.", file=sys.stderr)
-        return 128 + signal.SIGINT
-    return 0
+    certify_to_log(settings)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -59,10 +59,7 @@ def politely(command: Callable[[], int | None]) -> int:
         print(f"certens: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(
-            "certens: stopped. What was saved is kept, and the same command goes on from there.",
-            file=sys.stderr,
-        )
+        print("certens: stopped. What was finished is saved.", file=sys.stderr)
         return 128 + stopped_by
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -76,18 +76,8 @@ def main(arguments: Sequence[str]) -> None:
         )
     )
 
-    early = [
-        "certify",
-        checkpoints[0],
-        "--data",
-        test,
-        "--limit",
-        50,
-        "--radii",
-        0.25,
-        "--out",
-        out / "early",
-    ]
+    files = [checkpoints[0], "--data", test, "--out", out / "early"]
+    early = ["certify", *files, "--limit", 50, "--radii", 0.25]
     note(
         "\n`zeroth` is the l2 radius of Cohen et al. The other rows add the gradient, from the same samples."
         "\nTry next:"

@@ -16,7 +16,7 @@ _FIRST = ("data", "out", "sigma")
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:
-    """The settings from `--config FILE`, where a flag does not say otherwise. `kind`'s docstring is the help."""
+    """The settings from the flags, and else from `--config FILE`. `kind`'s docstring is the help."""
     declared = sorted(fields(kind), key=lambda field: field.name not in _FIRST)  # type: ignore[arg-type]
     parser = jsonargparse.ArgumentParser(
         prog=f"certens {command}",

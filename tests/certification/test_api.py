@@ -217,6 +217,7 @@ def test_a_model_that_cannot_be_certified_is_refused(model, message):
         ({"estimator": "exact"}, "Unknown estimator"),
         ({"order": 3}, "Unknown order"),
         ({"order": 1, "radii": [0.5]}, "fixed n"),
+        ({"radii": 0.5}, "takes a list"),
         ({"radii": [-1]}, "radii"),
         ({"radii": [0.5], "drop_wrong": True}, "labels"),
         ({"weights": [0.5, 0.5]}, "1 members and 2 weights"),
@@ -228,7 +229,7 @@ def test_a_model_that_cannot_be_certified_is_refused(model, message):
         ({"inputs": IMAGES - 0.45}, "wrong units"),
         ({"inputs": IMAGES.index_fill(0, torch.tensor([2]), torch.nan)}, "Input 2 .* not finite"),
         ({"inputs": IMAGES[:0]}, "batch of one or more"),
-        ({"inputs": torch.rand(1, 3, 224, 224), "order": 2}, "150,528 coordinates.*patch87"),
+        ({"inputs": torch.rand(1, 3, 224, 224), "order": 2}, r"(?s)150,528 coordinates.*patch87"),
     ],
 )
 def test_bad_settings_and_inputs_are_refused_with_the_cause(change, message):

@@ -11,6 +11,9 @@ from certens.certification.job import Job
 from certens.models import CifarResNet, Classifier
 from certens.sampling.sampler import Sampler
 from certens.settings import Settings
+from certens.training import shapes
+from certens.training.settings import TrainSettings
+from certens.training.trainer import train
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -114,3 +117,15 @@ def test_the_model_the_generator_and_the_flags_are_as_they_were():
     before = state()
     certens.certify(model, IMAGES, 0.25, n=1000)
     assert state() == before
+
+
+def test_training_and_its_monitor_run_on_the_gpu(tmp_path):
+    shapes.save(tmp_path / "shapes.npz", 3000, seed=0)
+    files, rows = {"data": str(tmp_path / "shapes.npz"), "out": str(tmp_path / "out")}, []
+    (path,) = train(
+        TrainSettings(**files, sigma=0.25, architecture="cifar_resnet8", epochs=6, seed=0), rows.append
+    )
+    images, labels = shapes.draw(100, seed=1)
+    answers = certens.predict(certens.load_model(path), images, n=1000)
+    assert len(rows) == 6
+    assert (answers.numpy() == labels).mean() > 0.5
