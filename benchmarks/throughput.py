@@ -109,6 +109,8 @@ def ours(case, device):
 def loop(case, device, batches, seconds):
     """The loop's rate at the best of these batches. An ensemble takes it once a member and once for all."""
     members, images = case.build(device)
+    if batches[1:]:  # give the tuned loop the same warm allocator as ours: it doubles its speed on a CPU
+        torch.empty(31 * 2**20, dtype=torch.uint8)
     models = members + [textbook.Averaged(members)] * (len(members) > 1)
 
     def rate(models, batch, seconds):

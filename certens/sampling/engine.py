@@ -104,10 +104,10 @@ class Engine:
             # Enough to fill a large card. A layer holds about eight such tensors, its workspace included.
             free, _ = torch.cuda.mem_get_info(self.device)
             return power_of_two(min(2**27 / activation, free / 2 / (8 * 4 * activation)))
-        # A MiB of activations for each thread stays in the cache, unless the weights need a batch to repay
+        # 2 MiB of activations for each thread stay in the cache, unless the weights need a batch to repay
         # their own trip from memory.
         parameters = max(profile.parameters for profile in self._profiles)
-        return power_of_two(max(2**18 * torch.get_num_threads(), parameters / 3) / activation)
+        return power_of_two(max(2**19 * torch.get_num_threads(), parameters / 3) / activation)
 
     def _halve(self) -> None:
         if self.batch == 1:

@@ -48,6 +48,13 @@ def fuse(traced: fx.GraphModule, example: Tensor) -> fx.GraphModule:
             chain.append(user)
         fused = _FusedConvolution(convolution, shapes.of[node.all_input_nodes[0]], rectified)
         shapes.of[_swap_in(traced, chain, fused, addend)] = shapes.of[node]
+
+    # A sum is much faster into its addend. That is safe once no one else can still hold or read it.
+    ours = {node for node in traced.graph.nodes if isinstance(_layer(traced, node), _FusedConvolution)}
+    for node in ours:
+        for addend in node.all_input_nodes[1:]:
+            if {addend, *addend.users} <= ours and max(addend.users) is node:
+                traced.get_submodule(str(node.target)).overwrites = True  # type: ignore[assignment]
     return _finish(traced)
 
 
@@ -61,12 +68,16 @@ class _FusedConvolution(nn.Module):
         self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
         self.bias = None if convolution.bias is None else convolution.bias.detach()
         self.activation = "relu" if rectified else None
+        self.overwrites = False
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         convolve, layer = torch.ops.mkldnn._convolution_pointwise, (self.weight, self.bias, *self.geometry)
         if addend is None:
             return convolve.default(x, *layer, self.activation or "none", [], "")
-        return convolve.binary(x, addend, *layer, "add", None, self.activation, [], "")
+        after = "add", None, self.activation, (), ""
+        if self.overwrites:
+            return torch.ops.mkldnn._convolution_pointwise_.binary(addend, x, *layer, *after)
+        return convolve.binary(x, addend, *layer, *after)
 
 
 class _Proxy(fx.Proxy):

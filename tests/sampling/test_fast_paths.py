@@ -69,6 +69,7 @@ MODELS = {
         lambda: Block(lambda s, x: (s.conv(x) + x.mean((2, 3), keepdim=True)).relu()),
         "fused",
     ),
+    "an addend used later": (lambda: Block(lambda s, x: s.conv(x * x) + (y := s.other(x)) + y * y), "fused"),
     "a sum in place": (lambda: Block(aliased), "fused"),
     "hooks": (hooked, "fused"),
     "a branch on the data": (lambda: Block(lambda s, x: s.conv(x) if x.sum() > -1e9 else x), "channels last"),
