@@ -106,9 +106,12 @@ def diagnoses(summary: Summary, method: Method, panel: Panel) -> dict[str, Diagn
 def radius_comparisons(radius: Floats, method: Method, panel: Panel) -> dict[str, dict[str, Labels]]:
     """Each ensemble's radius against its members', whichever classes they predict."""
     members, names = radius[:, : len(panel.members)], ("larger", "between", "smaller")
+    tie = 1e-4 * method.sigma  # closer than this, the solver's own tolerance would decide
     return {
         name: {
-            ball.name: compare(radius[:, panel.names.index(name), i], members[..., i], names)
+            ball.name: compare(
+                radius[:, panel.names.index(name), i], members[..., i], names, tie * ball.scale
+            )
             for i, ball in enumerate(method.balls)
             if ball.wanted
         }

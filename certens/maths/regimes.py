@@ -80,9 +80,11 @@ def gaps(scores: Floats) -> Floats:
     return first - second
 
 
-def compare(ensemble: Floats, members: Floats, names: tuple[str, str, str] = REGIMES) -> Labels:
+def compare(
+    ensemble: Floats, members: Floats, names: tuple[str, str, str] = REGIMES, tie: float = TIE
+) -> Labels:
     """Name each of (inputs,) values as above, among or below its (inputs, members) rivals."""
-    above, below = ensemble > members.max(-1) + TIE, ensemble < members.min(-1) - TIE
+    above, below = ensemble > members.max(-1) + tie, ensemble < members.min(-1) - tie
     return np.array(names)[1 - above.astype(int) + below]
 
 

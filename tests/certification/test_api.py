@@ -71,6 +71,16 @@ def test_an_ensemble_of_members_that_disagree_is_a_confirmed_reduction():
     assert result.radius_comparison["mixture"]["l2"].tolist() == ["smaller"]
 
 
+def test_an_ensemble_of_copies_is_neither_better_nor_worse_than_they_are():
+    x = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    result = certens.certify([halfspace()] * 6, x, 1.0, n=2000, seed=0)
+    for name in result.ensembles:
+        assert set(result.regime[name]) == {"inconclusive"}
+        assert {label for labels in result.radius_comparison[name].values() for label in labels} == {
+            "between"
+        }
+
+
 def test_a_drawn_seed_is_recorded_and_repeats_the_result():
     first, other = (certens.certify(halfspace(), IMAGES, 1.0, n=5000) for _ in range(2))
     assert first.seed != other.seed

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -162,6 +163,7 @@ def _child(folder, text, log, barrier, largest_file):
     import resource
 
     os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out deaf to it
     with open(log, "w", buffering=1) as sys.stderr:
         sys.stdout = sys.stderr
         if largest_file:
