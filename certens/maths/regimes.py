@@ -94,7 +94,9 @@ def regimes(probabilities: Any, weights: ArrayLike | None = None) -> Labels:
     `improvement`: its gap is above every member's. `reduction`: below. `inconclusive`: neither.
     """
     scores = member_scores(probabilities)
-    return compare(gaps(simplex_weights(weights, scores.shape[1]) @ scores), gaps(scores))
+    shares = simplex_weights(weights, scores.shape[1])
+    parts = np.array_split(scores, min(scores.size >> 17, len(scores)) + 1)  # each is sorted within the cache
+    return np.concatenate([compare(gaps(shares @ part), gaps(part)) for part in parts])
 
 
 def agreement(probabilities: Any) -> Labels:
