@@ -88,12 +88,10 @@ class Engine:
         self._prepare_what_fits()
 
     def _members(self, *, fuse: bool) -> list[tuple[str, Member]] | None:
-        members = []
+        members, dtype = [], PRECISIONS[self.precision]
         for network, profile in zip(self._networks, self._profiles, strict=True):
-            dtype = PRECISIONS[self.precision]
-            if not (
-                member := fast_paths.fastest_member(network, self._probe, profile.scores, dtype, fuse=fuse)
-            ):
+            member = fast_paths.fastest_member(network, self._probe, profile.scores, dtype, fuse=fuse)
+            if member is None:
                 return None
             members.append(member)
         return members
@@ -150,10 +148,8 @@ class Engine:
     def _worth_compiling(self) -> bool:
         if self._compile is not None:
             return self._compile
-        batches, kind = (
-            self._samples / self.batch,
-            "fused" if set(self._forms) == {"fused"} else self.device.type,
-        )
+        batches = self._samples / self.batch
+        kind = "fused" if set(self._forms) == {"fused"} else self.device.type
         return batches > 500 and batches * self._seconds(self._call) > _REPAYS_COMPILING[kind]
 
     def _adopt(self, name: str, call: Call) -> None:

@@ -144,9 +144,8 @@ class Sampler:
 
     def _land(self, flights: list[_Flight], parts: list[_Part]) -> tuple[list[_Flight], list[Tally]]:
         """Bring a round's totals to the host. Returns the inputs that go on, and the finished tallies."""
-        for flight, part, counts in zip(
-            flights, parts, _host(torch.stack([p.total.counts for p in parts])), strict=True
-        ):
+        every_count = _host(torch.stack([part.total.counts for part in parts]))
+        for flight, part, counts in zip(flights, parts, every_count, strict=True):
             if counts[:, -1].any():
                 remedy = "Check its weights" if self._engine.precision == "float32" else "Use float32"
                 raise InputError(
@@ -166,9 +165,8 @@ class Sampler:
             flight.stage += 1
 
         looking = [flight for flight in flights if 1 < flight.stage < len(self._stages)]
-        for flight, finished in zip(
-            looking, self._plan.finished([f.tally for f in looking]) if looking else [], strict=True
-        ):
+        verdicts = self._plan.finished([flight.tally for flight in looking]) if looking else []
+        for flight, finished in zip(looking, verdicts, strict=True):
             if finished:
                 flight.stage = len(self._stages)
         going = [flight for flight in flights if flight.stage < len(self._stages)]
