@@ -74,7 +74,15 @@ class Sampler:
         waiting = iter(inputs)
         flights: list[_Flight] = []
         done: list[Tally] = []
-        while flights := flights + self._admit(flights, waiting):
+        while True:
+            try:
+                flights += self._admit(flights, waiting)
+            except InputError:  # a broken image must not cost the inputs that have just finished
+                if done:
+                    yield done
+                raise
+            if not flights:
+                break
             try:
                 parts = [self._part(flight) for flight in flights]
                 batches = self._batches(parts)

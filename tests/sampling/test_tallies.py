@@ -170,3 +170,15 @@ def test_the_batch_shrinks_when_memory_runs_out_and_no_sample_counts_twice(fails
     assert max(calls) == 512
     assert torch.equal(result.counts, expected.counts)
     torch.testing.assert_close(result.gradient, expected.gradient, atol=1e-5, rtol=0)
+
+
+def test_inputs_that_have_finished_come_out_before_a_bad_one_is_refused():
+    def inputs():
+        yield from enumerate(torch.zeros(2, 6))
+        raise certens.InputError("The third image is broken.")
+
+    job, finished = Job([linear(0)], torch.zeros(1, 6), Settings(sigma=0.5, n=200, batch_size=2)), []
+    with job.engine() as engine, pytest.raises(certens.InputError, match="third image"):
+        for outcome in job.outcomes(engine, inputs(), 3):
+            finished += outcome.summary.index.tolist()
+    assert finished == [0]  # input 1 had only had its pilot
