@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from certens.certification.inputs import choose_sigma, probe_batch
+from certens.console import redraw_seconds
 from certens.errors import InputError
 from certens.maths import stopping
 from certens.maths.bounds import Method
@@ -146,12 +147,11 @@ def labels_of(summary: Summary, labels: dict[int, int]) -> Integers:
 def progress_bar(engine: Engine, samples: int, shown: bool) -> tqdm:
     if shown:
         print(f"Sampling on {engine.description}.", file=sys.stderr)
-    interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10  # a job's log keeps every update
     return tqdm(
         total=samples,
         disable=not shown,
         unit=" samples",
         unit_scale=True,
-        mininterval=interval,
+        mininterval=redraw_seconds(),
         smoothing=0.05,
     )

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 from certens.cli.flags import parse
+from certens.console import note
 from certens.runs.settings import RunSettings
 
 
@@ -10,7 +11,6 @@ def main(arguments: Sequence[str]) -> None:
 
 def certify(settings: RunSettings) -> None:
     from certens.reports.summary import summary
-    from certens.runs.loading import note
     from certens.runs.runner import certify_run
 
     run, tables = certify_run(settings)

@@ -8,6 +8,7 @@ from pathlib import Path
 from certens.cli.certify import certify
 from certens.cli.flags import parse
 from certens.cli.train import train
+from certens.console import note
 from certens.runs.settings import RunSettings
 from certens.settings import setting
 from certens.training.settings import TrainSettings
@@ -34,7 +35,6 @@ SCALE = Scale()
 
 def main(arguments: Sequence[str]) -> None:
     out = _folder(parse(Options, "demo", arguments).out)
-    from certens.runs.loading import note
     from certens.training.shapes import SHAPES, SIDE, save
 
     training, test, run = out / "shapes-train.npz", out / "shapes-test.npz", out / "certified"

@@ -1,9 +1,9 @@
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from certens.cli.flags import parse
+from certens.console import note
 from certens.errors import InputError
 from certens.settings import setting
 
@@ -52,8 +52,8 @@ def main(arguments: Sequence[str]) -> None:
     (render, suffix), notes = FORMATS[options.format], accuracy.notes(sources)
     text = render(sheets, notes)
     print(text, end="")
-    for note in notes if options.format == "csv" else ():
-        print(note, file=sys.stderr)
+    for line in notes if options.format == "csv" else ():
+        note(line)
     if options.out:
         from certens.reports.plots import save_plots
 
@@ -61,4 +61,4 @@ def main(arguments: Sequence[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"report.{suffix}").write_text(text, encoding="utf-8")
         written = [f"report.{suffix}", *(path.name for path in save_plots(sources, folder))]
-        print(f"Wrote {', '.join(written)} in {folder}.", file=sys.stderr)
+        note(f"Wrote {', '.join(written)} in {folder}.")

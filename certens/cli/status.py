@@ -6,6 +6,7 @@ from pathlib import Path
 
 from certens.cli import verify
 from certens.cli.flags import parse
+from certens.console import note
 
 _SHOWN = 8
 
@@ -18,7 +19,6 @@ class Options(verify.Options):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "status", arguments, "run")
     from certens.runs import tables
-    from certens.runs.loading import note
     from certens.runs.progress import progress
 
     found = progress(Path(options.run).expanduser())

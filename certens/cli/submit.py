@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 from certens.cli.flags import parse
+from certens.console import note
 from certens.runs.settings import ClusterSettings
 
 
@@ -8,7 +9,6 @@ def main(arguments: Sequence[str]) -> int:
     settings = parse(ClusterSettings, "submit", arguments, "checkpoints")
     from certens.reports.summary import summary
     from certens.runs import slurm, tables
-    from certens.runs.loading import note
     from certens.runs.store import Run
 
     queued = slurm.submit(settings)

@@ -3,13 +3,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from certens.cli.flags import parse
+from certens.console import note
 from certens.training.settings import TrainSettings
 
 
 def main(arguments: Sequence[str]) -> None:
     settings = parse(TrainSettings, "train", arguments)
     checkpoints = train(settings)
-    from certens.runs.loading import note
 
     note(
         f"The curve is in {checkpoints[0].with_name('curve.csv')}. To certify on test images:\n"

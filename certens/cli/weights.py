@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from certens.cli import verify
 from certens.cli.flags import parse
+from certens.console import note
 from certens.errors import InputError
 from certens.settings import setting
 
@@ -29,7 +30,6 @@ def main(arguments: Sequence[str]) -> None:
     from certens.geometry.mixture import choose_weights, mixture_radii
     from certens.maths.tally import extrapolate
     from certens.reports.measures import floor_text
-    from certens.runs.loading import note
     from certens.runs.store import Run
 
     run = Run.open(options.run)

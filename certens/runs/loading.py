@@ -1,7 +1,6 @@
 """From the names in the settings to models, inputs and threats."""
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from certens.certification.inputs import check_values, choose_sigma
+from certens.console import note
 from certens.data import Dataset, open_dataset
 from certens.errors import InputError
 from certens.maths.threats import Threat
@@ -69,7 +69,3 @@ def read_threat(threat: str) -> str | Threat:
             f"Cannot read the {kind} {path}: {error}\nSave one array there with numpy.save."
         ) from None
     return Threat(norm, name=Path(path).stem, **{kind: array})
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -5,8 +5,9 @@ from datetime import timedelta
 from pathlib import Path
 
 from certens.certification.job import Job
+from certens.console import note
 from certens.errors import InputError
-from certens.runs.loading import load, note
+from certens.runs.loading import load
 from certens.runs.settings import RunSettings
 from certens.runs.tables import DECIMALS, round_down
 

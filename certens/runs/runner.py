@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from certens.certification.job import Job, labels_of
+from certens.console import note
 from certens.runs import tables
-from certens.runs.loading import Loaded, load, note, read_threat
+from certens.runs.loading import Loaded, load, read_threat
 from certens.runs.manifest import describe, identity
 from certens.runs.records import Records
 from certens.runs.settings import RunSettings

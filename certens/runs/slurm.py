@@ -16,6 +16,7 @@ import submitit
 from submitit.core.utils import FailedJobError
 from tqdm import tqdm
 
+from certens.console import redraw_seconds
 from certens.errors import InputError
 from certens.runs.manifest import check_same
 from certens.runs.progress import Follower
@@ -71,9 +72,8 @@ def wait(queued: Queued) -> str | None:
     """Show progress until the jobs have ended. As soon as one leaves inputs undone, says which and why."""
     follower, pause, wanted = Follower(queued.folder), 0.5, set(queued.inputs)
     jobs = [job for job in (*queued.earlier, *queued.new) if not wanted.isdisjoint(job.inputs)]
-    interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(
-        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=interval
+        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=redraw_seconds()
     ) as bar:
         while True:
             states = {job.id: job for job in known_jobs(queued.folder)}

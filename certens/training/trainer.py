@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,10 +12,10 @@ import torch
 from tqdm import tqdm
 
 from certens.certification.monitor import Monitor
+from certens.console import note, redraw_seconds
 from certens.data import Dataset
 from certens.errors import InputError
 from certens.models import Normalization, read_checkpoint, save_checkpoint
-from certens.runs.loading import note
 from certens.sampling.engine import choose_device
 from certens.training.batches import Batches, Split, split
 from certens.training.folder import Folder, Row
@@ -131,7 +130,7 @@ def _monitor(learner: Learner, settings: TrainSettings, data: Split) -> Monitor:
 
 def _epoch(learner: Learner, batches: Batches, epoch: int, title: str) -> float:
     # A terminal shows a bar that then goes; a job's log gets one only when an epoch is long.
-    interval = 0.5 if sys.stderr and sys.stderr.isatty() else 60
+    interval = redraw_seconds(in_a_log=60)
     with tqdm(desc=title, total=len(batches), leave=False, delay=interval, mininterval=interval) as bar:
         try:
             return learner.train(batches, epoch, bar.update)
