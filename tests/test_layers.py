@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "certens"
-LAYERS = ["errors", "settings", "maths", "geometry", "console", "models", "data", "sampling"]
+LAYERS = ["errors", "settings", "maths", "geometry", "console", "storage", "models", "data", "sampling"]
 LAYERS += ["certification", "runs", "training", "reports", "cli", "__main__"]
 
 

@@ -4,7 +4,6 @@ import argparse
 import collections
 import os
 import re
-import uuid
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ import torch
 
 from certens.errors import InputError
 from certens.models.classifier import Classifier
+from certens.storage import whole_file
 
 _SAVE_WEIGHTS = "Save the weights alone, with torch.save(model.state_dict(), path)."
 _TRUNCATED = "is truncated or damaged. Copy or download it again."
@@ -81,17 +81,8 @@ def save_checkpoint(
         "sigma": None if sigma is None else float(sigma),
         "normalization": asdict(model.normalization),
     }
-    path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(Path(path).expanduser()) as file:
+        torch.save(content, file)
 
 
 def _check_archive(path: Path) -> None:

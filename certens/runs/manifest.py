@@ -23,6 +23,7 @@ from certens.runs.loading import Loaded
 from certens.runs.settings import RunSettings
 from certens.sampling.engine import Engine
 from certens.sampling.votes import Panel
+from certens.storage import check_same
 
 FORMAT = 1
 _HASHES = ("checkpoints", "data", "subspaces")
@@ -55,7 +56,7 @@ class Manifest:
         return replace(self, settings=self.settings | settings)
 
     def check_same(self, settings: dict[str, Any], folder: object) -> None:
-        check_same(self.settings, settings, folder)
+        check_settings(self.settings, settings, folder)
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
@@ -79,20 +80,9 @@ class Manifest:
         return manifest
 
 
-def check_same(stored: dict[str, Any], given: dict[str, Any], folder: object) -> None:
-    """Refuse settings that are not the run's, naming the first few that differ."""
-    given = json.loads(json.dumps(given))
-    differing = [name for name, value in given.items() if stored.get(name, value) != value]
-    causes = [name for name in differing if name not in ("schedule", "subspaces")]  # these follow from others
-    differences = [
-        f"other {name}" if name in (*_HASHES, "schedule") else f"{name}={stored[name]} and not {given[name]}"
-        for name in sorted(causes or differing, key=lambda name: name not in _HASHES)
-    ]
-    if differences:
-        raise InputError(
-            f"The run in {folder} was made with {', '.join(differences[:4])}. Nothing was changed.\n"
-            "Repeat its settings (see run.json) to go on with it, or choose another --out."
-        )
+def check_settings(stored: dict[str, Any], given: dict[str, Any], folder: object) -> None:
+    """Refuse settings that are not those of the run, or of a job that is queued for it."""
+    check_same(f"The run in {folder}", stored, given, hashes=_HASHES, derived=("schedule", "subspaces"))
 
 
 def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:

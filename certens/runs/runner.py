@@ -17,8 +17,9 @@ from certens.runs.loading import Loaded, load, read_threat
 from certens.runs.manifest import describe, identity
 from certens.runs.records import Records
 from certens.runs.settings import RunSettings
-from certens.runs.store import Run, whole_file
+from certens.runs.store import Run
 from certens.sampling.engine import Engine
+from certens.storage import whole_file
 
 _QUICK_TABLES = 2**24  # bytes of records whose tables take well under a second
 

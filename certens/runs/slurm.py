@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from certens.console import redraw_seconds
 from certens.errors import InputError
-from certens.runs.manifest import check_same
+from certens.runs.manifest import check_settings
 from certens.runs.progress import Follower
 from certens.runs.runner import rehearse
 from certens.runs.settings import ClusterSettings, minutes
@@ -53,7 +53,7 @@ def submit(settings: ClusterSettings) -> Queued:
     settings = _with_defaults(settings, stored[0]["device"] if stored else None)
     inputs, same = rehearse(settings, str(settings.device).partition(":")[0])
     for other in stored:
-        check_same(other, same, settings.out)
+        check_settings(other, same, settings.out)
     for name in () if run else settings.fixed():
         if any(name not in job.settings for job in earlier):  # whichever job starts first would decide
             raise InputError(f"The queued jobs will choose their own {name}. Leave it out, or cancel them.")

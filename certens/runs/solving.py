@@ -14,7 +14,8 @@ from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
 from certens.runs import tables
 from certens.runs.manifest import Manifest
-from certens.runs.store import Run, whole_file
+from certens.runs.store import Run
+from certens.storage import whole_file
 
 
 def changed(run: Run, **changes: Any) -> Manifest:

@@ -5,11 +5,10 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from certens.errors import InputError
 from certens.runs import records
 from certens.runs.manifest import Manifest
 from certens.runs.records import Records
+from certens.storage import saving, whole_file
 
 TABLES = ("certificates.csv", "regimes.csv")
 _COUNTS_AT_ONCE = 2**20
@@ -65,7 +65,7 @@ class Run:
     def request(self, indices: range) -> None:
         """Note that these inputs, from 0, belong to the run."""
         path = self.folder / "requests" / f"{len(indices)}-every-{indices.step}"
-        with _saving(path):
+        with saving(path):
             path.touch()
 
     def requests(self) -> list[range]:
@@ -107,11 +107,11 @@ class Run:
     def appender(self) -> Callable[[Records], None]:
         """A function that saves records for good. Its file is new, so no record ever follows a torn one."""
         path = self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
-        with _saving(path):
+        with saving(path):
             path.touch(exist_ok=False)
 
         def append(finished: Records) -> None:
-            with _saving(path), path.open("ab") as file:
+            with saving(path), path.open("ab") as file:
                 file.write(records.encode(finished))
                 file.flush()
                 os.fsync(file.fileno())
@@ -148,34 +148,7 @@ def load_run(folder: str | os.PathLike[str]) -> Result:
     )
 
 
-@contextmanager
-def whole_file(path: Path, publish: Callable[[Path, Path], object] = os.replace) -> Iterator[BinaryIO]:
-    """A file that appears under its name complete, or not at all."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with _saving(path):
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            publish(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
 def _unless_taken(draft: Path, path: Path) -> None:
     # Unlike a rename, a hard link fails if the name is taken, and it is atomic on NFS too.
     with suppress(FileExistsError):
         os.link(draft, path)
-
-
-@contextmanager
-def _saving(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror or error}.\n"
-            "Check the free space and the permissions. What was saved is kept, and the same command goes on."
-        ) from error

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from certens.errors import InputError
-from certens.runs.store import whole_file
+from certens.storage import whole_file
 
 _ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
 

@@ -12,7 +12,8 @@ from certens.maths.normal import Floats
 from certens.maths.threats import column_name
 from certens.runs.manifest import Manifest
 from certens.runs.records import Records
-from certens.runs.store import TABLES, Run, whole_file
+from certens.runs.store import TABLES, Run
+from certens.storage import whole_file
 
 Table = dict[str, NDArray[Any]]  # by column, sorted by idx
 

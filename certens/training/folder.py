@@ -7,11 +7,10 @@ from typing import Any
 
 from certens.errors import InputError
 from certens.models import read_checkpoint
-from certens.runs.store import whole_file
+from certens.storage import whole_file
 
 Row = dict[str, float]
 
-_HASHES = ("data", "validation")
 _ELSEWHERE = "Nothing was changed. Choose another --out."
 
 
@@ -34,18 +33,6 @@ class Folder:
         if not found and os.path.lexists(self.curve):
             raise InputError(f"{self.curve} has no checkpoint of this training beside it. {_ELSEWHERE}")
         return found
-
-    def check_same(self, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-        differences = [
-            f"other {name}" if name in _HASHES else f"{name}={stored.get(name)} and not {value}"
-            for name, value in settings.items()
-            if stored.get(name) != value
-        ]
-        if differences:
-            raise InputError(
-                f"The training in {self.path} was started with {', '.join(differences[:4])}. Nothing was "
-                "changed.\nRepeat its settings to go on with it, or choose another --out."
-            )
 
     def write_curve(self, rows: list[Row]) -> None:
         lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]

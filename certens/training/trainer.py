@@ -17,6 +17,7 @@ from certens.data import Dataset
 from certens.errors import InputError
 from certens.models import Normalization, read_checkpoint, save_checkpoint
 from certens.sampling.engine import choose_device
+from certens.storage import check_same
 from certens.training.batches import Batches, Split, split
 from certens.training.folder import Folder, Row
 from certens.training.learner import Learner, new_model
@@ -38,7 +39,9 @@ def train(asked: TrainSettings, report: Callable[[Row], object] = lambda row: No
     settings = _settled(asked, data, device, next(seed for seed in seeds if seed is not None))
     identity = _identity(settings, data)
     for record in records.values():
-        folder.check_same(record["settings"], identity)
+        check_same(
+            f"The training in {folder.path}", record["settings"], identity, hashes=("data", "validation")
+        )
     _introduce(settings, data, device)
 
     build = partial(new_model, settings, data.dataset.shape[0], data.dataset.class_count)
