@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from certens.maths.regimes import regimes as regimes
     from certens.maths.threats import Threat as Threat
     from certens.models import load_model as load_model
-    from certens.runs.store import load_run as load_run
+    from certens.runs.results import load_run as load_run
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
@@ -30,7 +30,7 @@ _HOMES = {
     "regimes": "maths.regimes",
     "Threat": "maths.threats",
     "load_model": "models",
-    "load_run": "runs.store",
+    "load_run": "runs.results",
 }
 __all__ = ["InputError", *_HOMES]
 

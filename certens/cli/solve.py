@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     from certens.runs import solving, tables
     from certens.runs.store import Run
 
-    run = Run.open(options.run)
+    run = Run.with_records(options.run)
     manifest = solving.changed(run, **options.changes())
     if options.what_if:
         print(forecast(manifest, options.what_if, solving.what_if(run, manifest, options.what_if)))

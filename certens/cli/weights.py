@@ -28,24 +28,12 @@ def main(arguments: Sequence[str]) -> None:
     import numpy as np
 
     from certens.geometry.mixture import choose_weights, mixture_radii
-    from certens.maths.tally import extrapolate
     from certens.reports.measures import floor_text
+    from certens.runs.solving import hits_and_misses
     from certens.runs.store import Run
 
-    run = Run.open(options.run)
-    method, panel = run.manifest.method, run.manifest.panel
-    if len(panel.members) < 2 or not panel.has_every_member:
-        raise InputError(
-            f"The run in {run.folder} lacks the votes of two or more members, each by itself. "
-            "Certify several checkpoints, without --classifiers."
-        )
-    hits = []
-    for part in run.records():  # a mixture needs only the votes for the label, here as class 0 of two
-        votes = extrapolate(part.summary, method.n).counts[:, : len(panel.members)]
-        hits.append(votes[np.arange(len(votes)), :, part.label])
-    if not hits:
-        raise InputError(f"The run in {run.folder} has not finished any input yet.")
-    counts = np.stack([np.concatenate(hits), method.n - np.concatenate(hits)], -1)
+    run = Run.with_records(options.run)
+    counts, method = hits_and_misses(run), run.manifest.method
     labels, known = np.zeros(len(counts), np.int64), {"sigma": method.sigma, "alpha": method.alpha}
     best = choose_weights(counts, labels, radius=options.radius, **known)
     # Rounding the running sum keeps the total at exactly 1.

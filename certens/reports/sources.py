@@ -135,11 +135,8 @@ def _read_run(folder: Path, name: str) -> Source:
     from certens.runs.store import Run
     from certens.runs.tables import tabulate
 
-    run = Run.open(folder)
-    tables = tabulate(run)
-    if not tables.certificates:
-        raise InputError(f"The run in {folder} has not finished any input yet.")
-    return replace(from_run(name, run.manifest, tables), requested=len(run.requested()))
+    run = Run.with_records(folder)
+    return replace(from_run(name, run.manifest, tabulate(run)), requested=len(run.requested()))
 
 
 def _lone_table(name: str, columns: Columns) -> Source:

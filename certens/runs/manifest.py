@@ -1,27 +1,15 @@
 """`run.json`: what made a run, and all that is needed to solve its tallies."""
 
-import hashlib
 import json
-import platform
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
-from importlib.metadata import version
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-import torch
-
-import certens
-from certens.certification.job import Job
 from certens.errors import InputError
 from certens.maths.bounds import Method
 from certens.maths.stopping import Schedule
 from certens.maths.threats import Ball
-from certens.models import fingerprint
-from certens.runs.loading import Loaded
-from certens.runs.settings import RunSettings
-from certens.sampling.engine import Engine
 from certens.sampling.votes import Panel
 from certens.storage import check_same
 
@@ -83,58 +71,3 @@ class Manifest:
 def check_settings(stored: dict[str, Any], given: dict[str, Any], folder: object) -> None:
     """Refuse settings that are not those of the run, or of a job that is queued for it."""
     check_same(f"The run in {folder}", stored, given, hashes=_HASHES, derived=("schedule", "subspaces"))
-
-
-def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
-    """The settings that define a run's certificates, except its seed and precision."""
-    subspaces = hashlib.sha256()
-    for ball, space in job.balls.items():
-        # An orthonormal basis is not unique, but its projection of a fixed vector is.
-        if space.basis is not None:
-            shadow = space.project(np.cos(np.arange(space.basis.shape[1]))) @ space.basis
-            subspaces.update((shadow.round(5) + 0.0).astype("<f8").tobytes())
-        if space.coordinates is not None:
-            subspaces.update(ball.name.encode() + space.coordinates.astype("<i8").tobytes())
-    as_given = (
-        "n0",
-        "n",
-        "alpha",
-        "estimator",
-        "two_sided",
-        "consensus",
-        "tolerance",
-        "drop_wrong",
-        "keep_gradients",
-    )
-    return {
-        "sigma": job.sigma,
-        "order": job.method.order,
-        **{name: getattr(settings, name) for name in as_given},
-        "radii": sorted(map(float, settings.radii or ())),
-        "threats": [ball.name for ball in job.balls if ball.wanted],
-        "weights": job.panel.weights,
-        "classifiers": job.panel.names,
-        "device": job.device.type,
-        "normalize": [member.normalization.name for member in loaded.members],
-        "checkpoints": [fingerprint(member) for member in loaded.members],
-        "data": loaded.dataset.fingerprint(),
-        "subspaces": subspaces.hexdigest(),
-        "schedule": asdict(job.method.schedule),
-    }
-
-
-def describe(job: Job, engine: Engine, loaded: Loaded, settings: RunSettings) -> Manifest:
-    origin = {
-        "checkpoints": list(map(str, settings.checkpoints)),
-        "architectures": [member.architecture for member in loaded.members],
-        "data": str(settings.data),
-        "shape": job.shape,
-        "device": torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else platform.machine(),
-        "versions": {
-            "certens": certens.__version__,
-            "python": platform.python_version(),
-            **{name: version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
-        },
-    }
-    chosen = {"seed": job.seed, "precision": engine.precision} | identity(job, loaded, settings)
-    return Manifest(chosen, [asdict(ball) for ball in job.balls], engine.classes, origin)

@@ -13,8 +13,8 @@ import torch
 from certens.certification.job import Job, labels_of
 from certens.console import note
 from certens.runs import tables
+from certens.runs.identity import describe, identity
 from certens.runs.loading import Loaded, load, read_threat
-from certens.runs.manifest import describe, identity
 from certens.runs.records import Records
 from certens.runs.settings import RunSettings
 from certens.runs.store import Run

@@ -1,4 +1,4 @@
-"""A run's tallies solved again, with no model: into a new run, or as a plan for a larger sample."""
+"""A run's tallies solved again, with no model: into a new run, or as a plan for a later one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.maths.certificates import solve
-from certens.maths.normal import Floats
+from certens.maths.normal import Floats, Integers
 from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
 from certens.runs import tables
@@ -21,8 +21,6 @@ from certens.storage import whole_file
 def changed(run: Run, **changes: Any) -> Manifest:
     """The run's manifest with another `alpha`, `estimator`, `order` or `two_sided`."""
     manifest, sampled = run.manifest.changed(**changes), run.manifest.method.order
-    if not next(run.finished(), None):
-        raise InputError(f"The run in {run.folder} has not finished any input yet.")
     if manifest.method.order > sampled:
         raise InputError(
             f"The run in {run.folder} kept tallies of order {sampled} only. "
@@ -71,3 +69,22 @@ def what_if(run: Run, manifest: Manifest, sizes: Sequence[int]) -> Floats:
             radii = np.concatenate([found.zeroth[..., None], found.radius], -1)
             total += (radii * (found.prediction == part.label[:, None])[..., None]).sum(0)
     return totals / count
+
+
+def hits_and_misses(run: Run) -> Integers:
+    """(inputs, members, 2): the votes for the label and against it, which are all that a mixture needs.
+
+    Inputs that stopped early are scaled up to the whole sample.
+    """
+    n, panel = run.manifest.method.n, run.manifest.panel
+    if len(panel.members) < 2 or not panel.has_every_member:
+        raise InputError(
+            f"The run in {run.folder} lacks the votes of two or more members, each by itself. "
+            "Certify several checkpoints, without --classifiers."
+        )
+    parts = []
+    for part in run.records(proofs=False):
+        votes = extrapolate(part.summary, n).counts[:, : len(panel.members)]
+        parts.append(votes[np.arange(len(votes)), :, part.label])
+    hits = np.concatenate(parts)
+    return np.stack([hits, n - hits], -1)

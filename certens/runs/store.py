@@ -10,10 +10,6 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
-from certens.certification.job import Outcome
-from certens.certification.result import Result, assemble
 from certens.errors import InputError
 from certens.runs import records
 from certens.runs.manifest import Manifest
@@ -53,6 +49,14 @@ class Run:
     def open(folder: str | os.PathLike[str]) -> "Run":
         if not (run := Run.find(folder)):
             raise InputError(f"There is no run in {folder}. Name the folder that was given as --out.")
+        return run
+
+    @staticmethod
+    def with_records(folder: str | os.PathLike[str]) -> "Run":
+        """The run in this folder, which must have finished an input."""
+        run = Run.open(folder)
+        if not next(run.finished(), None):
+            raise InputError(f"The run in {folder} has not finished any input yet.")
         return run
 
     @staticmethod
@@ -131,21 +135,6 @@ class Run:
                 f"idx {records.index_of(lines[-1])}: its record in {self.folder / 'tallies'} is malformed. "
                 "Delete the line, and certify again."
             ) from None
-
-
-def load_run(folder: str | os.PathLike[str]) -> Result:
-    """A stored run, as far as it got, as `certens.certify` returns it. `index` names its inputs."""
-    run = Run.open(folder)
-    if not run.done():
-        raise InputError(f"The run in {folder} has not finished any input yet.")
-    manifest, outcomes = run.manifest, []
-    for part in run.records():
-        paths = map(run.gradient_path, part.summary.index) if manifest.settings["keep_gradients"] else ()
-        kept = [np.load(path, allow_pickle=False) for path in paths]
-        outcomes.append(Outcome(part.summary, part.certificates, np.stack(kept) if kept else None))
-    return assemble(
-        outcomes, manifest.method, manifest.panel, manifest.settings["seed"], manifest.settings["precision"]
-    )
 
 
 def _unless_taken(draft: Path, path: Path) -> None:
