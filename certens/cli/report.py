@@ -5,9 +5,7 @@ from pathlib import Path
 from certens.cli.flags import parse
 from certens.console import note
 from certens.errors import InputError
-from certens.settings import setting
-
-_FORMATS = ("markdown", "latex", "csv")
+from certens.settings import check_choices, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +15,7 @@ class Options:
     sources: Sequence[str] = setting((), "run folders, certificates.csv files, or logs")
     radii: Sequence[float] = setting((), "the table's columns; else the runs' targets, or round steps")
     linf_radii: Sequence[float] = setting((), "those for linf; else --radii over the root of the dimension")
-    format: str = setting("markdown", "of the tables", *_FORMATS)
+    format: str = setting("markdown", "of the tables", "markdown", "latex", "csv")
     out: str = setting("", "a folder for the tables and the plots, as PNG and PDF")
     names: Sequence[str] = setting((), "one for each source; else the ends of their paths")
     confidence: float = setting(0.95, "of the intervals for the sampling of test inputs; 0 leaves them out")
@@ -25,8 +23,7 @@ class Options:
     def __post_init__(self) -> None:
         if not self.sources:
             raise InputError("Name a run's folder or a log, as in: certens report RUN --radii 0.25 0.5")
-        if self.format not in _FORMATS:
-            raise InputError(f"Unknown format {self.format!r}. Use one of {', '.join(_FORMATS)}.")
+        check_choices(self)
         for radius in (*self.radii, *self.linf_radii):
             if not 0 <= radius < 1e15:
                 raise InputError(f"A radius must be finite and at least 0, not {radius}.")

@@ -1,16 +1,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from certens.cli import verify
 from certens.cli.flags import parse
 from certens.errors import InputError
+from certens.runs.settings import StoredRun
 from certens.settings import Settings, setting
 
 _CHANGEABLE = ("alpha", "estimator", "order", "two_sided")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(verify.Options):
+class Options(StoredRun):
     """Solve a run's stored tallies again, with no model. Keeping the best of several solves voids alpha."""
 
     out: str = setting("", "the new run's folder")
@@ -27,7 +28,7 @@ class Options(verify.Options):
         for n in self.what_if or [1]:
             Settings(n=n, **self.changes())
 
-    def changes(self) -> dict:
+    def changes(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _CHANGEABLE}
         return {name: value for name, value in given.items() if value is not None and value is not False}
 

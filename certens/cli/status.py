@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from certens.cli import verify
 from certens.cli.flags import parse
 from certens.console import note
+from certens.runs.settings import StoredRun
 
 _SHOWN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(verify.Options):
+class Options(StoredRun):
     """Say how much of a run is done, what is missing, and how long that will take."""
 
 

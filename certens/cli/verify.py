@@ -2,21 +2,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from certens.cli.flags import parse
-from certens.errors import InputError
-from certens.settings import setting
+from certens.runs.settings import StoredRun
 
 _SHOWN = 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(StoredRun):
     """Recompute a run's bounds from its tallies and check every radius. Exits with 1 if any row fails."""
-
-    run: str = setting("", "the run's folder")
-
-    def __post_init__(self) -> None:
-        if not self.run:
-            raise InputError("Name the RUN: the folder that was given as --out.")
 
 
 def main(arguments: Sequence[str]) -> int:

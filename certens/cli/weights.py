@@ -2,17 +2,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from certens.cli import verify
 from certens.cli.flags import parse
 from certens.console import note
 from certens.errors import InputError
+from certens.runs.settings import StoredRun
 from certens.settings import setting
 
 _DECIMALS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(verify.Options):
+class Options(StoredRun):
     """Print the mixture's best weights on a run's inputs, for --weights in a later run on other inputs."""
 
     radius: float | None = setting(None, "maximise accuracy at this l2 radius; else the average radius")

@@ -61,9 +61,7 @@ def _folder(root: Path, split: str, class_list: Path | None, *, imagenet: bool) 
 
     try:
         splits = [root / name for name in _SPLIT_FOLDERS[split] if _holds_split(root / name)]
-        if not splits and _holds_split(root / "train") + _holds_split(root / "val") + _holds_split(
-            root / "test"
-        ):
+        if not splits and any(_holds_split(root / name) for name in ("train", "val", "test")):
             raise InputError(f"{root} has no {split} split. Name the folder that holds the class folders.")
         folder = splits[0] if splits else root
         lists = (each / name for each in (folder, root) for name in _CLASS_LISTS)

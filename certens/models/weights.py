@@ -72,7 +72,7 @@ def under_prefix(state: State, anchor: str) -> Weights | None:
 def fill(network: nn.Module, state: State, *, assign: bool) -> None:
     """Give `network` exactly these tensors, or say how they differ from the ones it needs."""
     own = network.state_dict()
-    wanted = {_unwrapped(key): key for key, value in own.items() if not _is_counter(key)}
+    wanted = {_unwrapped(key): key for key in own if not _is_counter(key)}
     if missing := wanted.keys() - state.keys():
         raise InputError(f"It lacks {_some(missing)}.")
     if extra := state.keys() - wanted.keys():

@@ -146,12 +146,12 @@ _LATEX = str.maketrans(
         "≤": r"$\leq$",
     }
 )
-_NORMS = {"l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
+NORM_SYMBOLS = {"l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
 
 
 def _latex_text(text: str) -> str:
     escaped = re.sub(r"-(?=-)", "-{}", text.translate(_LATEX))
-    return re.sub(r"(?<!\S)(l1|l2|linf)(?![^\s:])", lambda found: _NORMS[found[1]], escaped)
+    return re.sub(r"(?<!\S)(l1|l2|linf)(?![^\s:])", lambda found: NORM_SYMBOLS[found[1]], escaped)
 
 
 def _csv_text(text: str) -> str:

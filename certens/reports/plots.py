@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from certens.reports.accuracy import source_labels
+from certens.reports.formats import NORM_SYMBOLS
 from certens.reports.measures import certified_accuracy
 from certens.reports.sources import Curve, Source, split
 
@@ -21,7 +22,6 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", "-.", ":")
 _GREY = "#999999"
 _REGIMES = {"inconclusive": _GREY, "improvement": _COLOURS[0], "reduction": _COLOURS[1]}
-_NORMS = {"l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
 _EMPTY_CORNER: Any = {
     "best": {"x": 0.04, "y": 1.0, "ha": "left", "va": "top"},
     "worst": {"x": 1.0, "y": 0.02, "ha": "right", "va": "bottom"},
@@ -212,7 +212,7 @@ def _finish_curves(panels: Sequence[Axes], threats: Sequence[str]) -> None:
     for axes, threat in zip(panels, threats, strict=True):
         norm, _, place = threat.partition(":")
         where = f", {place} only".replace("$", r"\$") * bool(place)
-        axes.set_xlabel(f"{_NORMS[norm]} radius{where}", parse_math=True)
+        axes.set_xlabel(f"{NORM_SYMBOLS[norm]} radius{where}", parse_math=True)
         axes.set_ylim(0, top)
         axes.set_xlim(0, 1.04 * axes.dataLim.xmax if axes.dataLim.xmax > 1e-300 else 1)
         axes.locator_params(nbins=5, steps=[1, 2, 2.5, 5, 10])

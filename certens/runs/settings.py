@@ -1,4 +1,4 @@
-"""The settings of the commands that read checkpoints and data. Like `certens.settings`, quick to import."""
+"""The settings of the commands that make or read a run. Like `certens.settings`, quick to import."""
 
 import os
 import re
@@ -115,6 +115,17 @@ class ClusterSettings(RunSettings):
     def options(self) -> dict[str, str | bool]:
         parts = (option.partition("=") for option in self.sbatch)
         return {name: value if equals else True for name, equals, value in parts}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRun:
+    """What the commands that read a run have in common."""
+
+    run: str = setting("", "the run's folder")
+
+    def __post_init__(self) -> None:
+        if not self.run:
+            raise InputError("Name the RUN: the folder that was given as --out.")
 
 
 def minutes(limit: str) -> int | None:
