@@ -7,12 +7,22 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 import jsonargparse
+import yaml
 
 from certens.errors import InputError
 
 T = TypeVar("T")
 
 _FIRST = ("data", "out", "sigma")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves a number as it is written, for its setting's type to read: `account: 2024_17` is a name."""
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
+jsonargparse.set_loader("certens", lambda text: yaml.load(text, _Loader), (yaml.YAMLError,))
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:
@@ -22,6 +32,7 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
         prog=f"certens {command}",
         usage=f"certens {command} {f'{positional.upper()} ' if positional else ''}[--FLAG VALUE ...]",
         description=kind.__doc__,
+        parser_mode="certens",
         exit_on_error=False,
         print_config=None,
         formatter_class=argparse.HelpFormatter,
@@ -40,6 +51,11 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
         given = parser.parse_args([*(f"--config={path}" for path in found.config), *rest])
     except argparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())}\nSee certens {command} --help.") from None
+    for name in (field.name for field in declared if field.type is bool):
+        if not isinstance(given[name], bool | None):
+            raise InputError(
+                f"In a config file {name} is true or false, with no quotes, not {given[name]!r}."
+            )
     return kind(**{field.name: given[field.name] for field in declared if given[field.name] is not None})
 
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from certens.errors import InputError
 from certens.settings import Sampling, Settings, check_integer, setting
@@ -80,8 +79,7 @@ class ClusterSettings(RunSettings):
     jobs: int = setting(1, "how many jobs share the inputs")
     partition: str | None = setting(None, "else the cluster's default")
     account: str | None = setting(None, "else the cluster's default")
-    # A config file gives minutes as a number, and the other forms as text.
-    time: Any = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")  # noqa: RUF009
+    time: str | None = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")
     gpus: int | None = setting(None, "for each job; else one, if the partition has any")
     gpu_type: str | None = setting(None, "such as a100; else any")
     cpus: int | None = setting(None, "cores for each GPU, or for a job without one")
@@ -99,7 +97,7 @@ class ClusterSettings(RunSettings):
         for name, least in (("gpus", 0), ("cpus", 1)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least)
-        if self.time is not None and not minutes(str(self.time)):
+        if self.time is not None and not minutes(self.time):
             raise InputError(f"time is a number of minutes, HH:MM:SS or D-HH:MM:SS, not {self.time!r}.")
         for text in (self.partition, self.account, self.gpu_type, self.mem, *self.sbatch):
             if text and not text.isprintable():  # it would end the #SBATCH line

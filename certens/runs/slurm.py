@@ -121,11 +121,13 @@ def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSett
         settings,
         gpus=gpus,
         device=settings.device or ("cuda" if gpus or own_gpus else "cpu"),
-        time=limit if settings.time is None else minutes(str(settings.time)),
+        time=settings.time or str(limit),
     )
 
 
 def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> list[QueuedJob]:
+    limit = minutes(str(settings.time))
+    assert limit  # the settings have checked it
     gres = ":".join(filter(None, ["gpu", settings.gpu_type, str(settings.gpus)])) if settings.gpus else None
     named = {"partition": settings.partition, "account": settings.account, "mem": settings.mem, "gres": gres}
     options = {
@@ -135,8 +137,8 @@ def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> l
     executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=sys.maxsize)
     executor.update_parameters(
         job_name=submission.name,
-        time=settings.time,
-        signal_delay_s=min(_WARNING_SECONDS, settings.time * 15),
+        time=limit,
+        signal_delay_s=min(_WARNING_SECONDS, limit * 15),
         ntasks_per_node=max(settings.gpus or 0, 1),
         cpus_per_task=settings.cpus,
         array_parallelism=len(submission.shares),

@@ -54,12 +54,27 @@ def test_a_second_file_adds_a_cluster_and_its_time_is_not_taken_for_a_number(wri
     assert str(settings(f"--config run.yaml --time {written}", ClusterSettings).time) == read
 
 
+@pytest.mark.parametrize("written", ["12345", "012345", "2024_17", "12e3", "1.10", "2026-01-02"])
+def test_a_name_that_looks_like_a_number_needs_no_quotes_and_keeps_its_spelling(written):
+    Path("cluster.yaml").write_text(f"account: {written}\ncheckpoints: [{written}]")
+    found = settings("--config run.yaml --config cluster.yaml", ClusterSettings)
+    assert (found.account, list(found.checkpoints)) == (written, [written])
+
+
+def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
+    Path("more.yaml").write_text("n: 100_000\nweights: [.5, 5e-1]\ncompile: false\ndrop_wrong: no\nn0: null")
+    found = settings("--config run.yaml --config more.yaml")
+    assert (found.n, found.weights, found.n0) == (100_000, [0.5, 0.5], 100)
+    assert found.compile is found.drop_wrong is False
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [
         ("certify --config missing.yaml", "missing.yaml"),
         ("certify --config run.yaml --config typo.yaml", "sigmaa"),
         ("certify --config run.yaml --config broken.yaml", "broken.yaml"),
+        ("certify --config run.yaml --config quoted.yaml", "two_sided"),
         ("certify --config run.yaml --sigmaa 1", "--sigmaa"),
         ("certify --config run.yaml --n many", "many"),
         ("certify --config run.yaml --estimator best", "adaptive"),
@@ -70,6 +85,7 @@ def test_a_second_file_adds_a_cluster_and_its_time_is_not_taken_for_a_number(wri
 )
 def test_a_mistake_in_a_flag_or_a_file_is_named(capsys, text, named):
     Path("typo.yaml").write_text("sigmaa: 1")
+    Path("quoted.yaml").write_text('two_sided: "false"')
     Path("broken.yaml").write_text("threats: [l1")
     assert named in refusal(capsys, command(text))
 
