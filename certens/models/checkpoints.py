@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import os
 import re
 import warnings
@@ -81,8 +82,10 @@ def save_checkpoint(
         "sigma": None if sigma is None else float(sigma),
         "normalization": asdict(model.normalization),
     }
+    buffer = io.BytesIO()  # torch would turn a full disk into a RuntimeError that does not say so
+    torch.save(content, buffer)
     with whole_file(Path(path).expanduser()) as file:
-        torch.save(content, file)
+        file.write(buffer.getbuffer())
 
 
 def _check_archive(path: Path) -> None:

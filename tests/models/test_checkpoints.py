@@ -1,6 +1,7 @@
 import gzip
 import io
 import pickle
+import resource
 import zipfile
 from pathlib import Path
 
@@ -59,6 +60,17 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_nothing_else(tmp_path, mode
         save_checkpoint(tmp_path / "c", model, sigma=0.5, epoch=2, extra={"bad": (n for n in "ab")})
     assert read_checkpoint(tmp_path / "c")["epoch"] == 1
     assert [each.name for each in tmp_path.iterdir()] == ["c"]
+
+
+def test_a_full_disk_is_named_when_saving(tmp_path, model):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Cannot write"):
+            save_checkpoint(tmp_path / "c", model, sigma=0.5, epoch=1, extra={"large": torch.zeros(10**5)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_fingerprint_follows_weights_and_normalisation_but_not_layout(model):
