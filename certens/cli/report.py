@@ -29,7 +29,7 @@ class Options:
                 raise InputError(f"A radius must be finite and at least 0, not {radius}.")
         if not 0 <= self.confidence < 1:
             raise InputError(f"confidence is at least 0 and under 1, such as 0.95, not {self.confidence}.")
-        if self.out and Path(self.out).exists() and not Path(self.out).is_dir():
+        if (folder := Path(self.out).expanduser()).exists() and not folder.is_dir():
             raise InputError(f"{self.out} is a file, and --out is a folder for the tables and the plots.")
 
 
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     if options.out:
         from certens.reports.plots import save_plots
 
-        folder = Path(options.out)
+        folder = Path(options.out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"report.{suffix}").write_text(text, encoding="utf-8")
         written = [f"report.{suffix}", *(path.name for path in save_plots(sources, folder))]

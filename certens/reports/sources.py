@@ -68,7 +68,7 @@ def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source
     if names and len(names) != len(paths):
         raise InputError(f"There are {len(paths)} runs and logs, and {len(names)} names. Give one for each.")
     printable = ("".join(c if c.isprintable() else "?" for c in name) for name in names or _names(paths))
-    return [_read(Path(path), name) for path, name in zip(paths, printable, strict=True)]
+    return [_read(Path(path).expanduser(), name) for path, name in zip(paths, printable, strict=True)]
 
 
 def from_run(name: str, manifest: "Manifest", tables: "Tables") -> Source:

@@ -112,6 +112,14 @@ def test_every_plot_is_written_as_png_and_pdf(ensemble, report, tmp_path):
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(ensemble, report, tmp_path, monkeypatch):
+    shutil.copytree(ensemble, tmp_path / "home" / "run")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(plots, "save_plots", lambda *_: [])
+    monkeypatch.chdir(tmp_path)
+    assert report("~/run", "--out=~/paper") == (tmp_path / "home/paper/report.md").read_text()
+
+
 def test_the_plots_show_the_rows_of_the_run(ensemble):
     drawn = dict(plots._figures(read_sources([str(ensemble)], ["_hidden"])))
     own = rows_of(ensemble / "certificates.csv", classifier="logits")
