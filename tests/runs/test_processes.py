@@ -42,7 +42,7 @@ def test_fifty_kills_lose_double_and_change_no_input():
     while kills < 50:
         # Each attempt asks for two more inputs, so that kills also fall while the tables are written.
         done = len(follower.done())
-        process = spawn(f"certify {SOURCES} {ONE_BY_ONE} --out run --limit {done + 2}")
+        process = spawn(f"certify {SOURCES} {ONE_BY_ONE} --seed 7 --out run --limit {done + 2}")
         if chance.random() < 0.7:
             until(lambda: len(follower.done()) > done or not process.is_alive())  # noqa: B023
         time.sleep(chance.uniform(0, 0.06))
@@ -58,7 +58,7 @@ def test_fifty_kills_lose_double_and_change_no_input():
     assert limit > 25
     assert certify(f"{ONE_BY_ONE} --limit {limit}", seed=None) == command("verify run") == 0
     assert sorted(record["idx"] for record in stored()) == list(range(limit))
-    certify(f"{ONE_BY_ONE} --limit {limit}", "whole", seed=certens.load_run("run").seed)
+    certify(f"{ONE_BY_ONE} --limit {limit}", "whole", seed=7)
     assert_same_tables("run", "whole")
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import certens
 from certens.runs import tables
 from certens.runs.store import Run
 from tests.runs.tiny import (
@@ -26,11 +25,11 @@ pytestmark = pytest.mark.usefixtures("study")
 
 
 def test_a_longer_limit_extends_a_run_with_the_runs_own_seed():
-    assert certify("--limit 3", seed=None) == 0
+    assert certify("--limit 3", seed=7) == 0
     before = stored()
     assert certify("--limit 7", seed=None) == 0
     assert stored()[:3] == before and len(stored()) == 7
-    certify("--limit 7", "whole", seed=certens.load_run("run").seed)
+    certify("--limit 7", "whole", seed=7)
     assert_same_tables("run", "whole")
 
 
