@@ -7,6 +7,7 @@ from certens.reports.accuracy import source_labels
 from certens.reports.formats import Row, Sheet
 from certens.reports.measures import Measure, share_of
 from certens.reports.sources import Source, split
+from certens.runs.tables import DECIMALS
 
 _GAPS = {"gap": "gap", "best_member_gap": "best member's gap", "worst_member_gap": "worst member's gap"}
 _REGIMES = (
@@ -30,7 +31,11 @@ def ensemble_sheets(sources: Sequence[Source], confidence: float) -> list[Sheet]
                 share_of(f"confirmed {name}", (regime == name) & own["confirmed"]) for name in REGIMES[::2]
             ]
             regimes.append(Row(labels, shares + sure))
-            means = [Measure(name, float(own[column].mean()), decimals=4) for column, name in _GAPS.items()]
+            # As regimes.csv has them, so that a report is the same from that file as from the records.
+            means = [
+                Measure(name, float(own[column].round(DECIMALS).mean()), decimals=4)
+                for column, name in _GAPS.items()
+            ]
             agreed = [share_of(case.replace("_", " "), own["agreement"] == case) for case in AGREEMENTS]
             gaps.append(Row(labels, means + agreed))
     return [Sheet("Regimes (%)", regimes, _REGIMES), Sheet("Gaps and agreement", gaps, _AGREEMENT)]

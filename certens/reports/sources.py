@@ -133,10 +133,10 @@ def _read(path: Path, name: str) -> Source:
 
 def _read_run(folder: Path, name: str) -> Source:
     from certens.runs.store import Run
-    from certens.runs.tables import tabulate
+    from certens.runs.tables import read
 
     run = Run.with_records(folder)
-    return replace(from_run(name, run.manifest, tabulate(run)), requested=len(run.requested()))
+    return replace(from_run(name, run.manifest, read(run)), requested=len(run.requested()))
 
 
 def _lone_table(name: str, columns: Columns) -> Source:

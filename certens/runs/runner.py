@@ -56,7 +56,7 @@ def certify_run(
             if todo:
                 _sample(started, todo, progress, saved)
         except KeyboardInterrupt:
-            if alone and sum(path.stat().st_size for path in run.files()) < _QUICK_TABLES:
+            if alone and run.size() < _QUICK_TABLES:
                 tables.write(run)
             raise
     # Every shard saves before it looks, so the last to finish finds the run complete.

@@ -1,5 +1,6 @@
 """A run's folder. Any number of processes share it without locks: every file has one writer."""
 
+import hashlib
 import os
 import re
 import secrets
@@ -85,6 +86,18 @@ class Run:
     def files(self) -> list[Path]:
         """The files of records, oldest first."""
         return sorted(self.folder.glob("tallies/*.jsonl"))
+
+    def size(self) -> int:
+        """The bytes of all records."""
+        return sum(path.stat().st_size for path in self.files())
+
+    def fingerprint(self) -> str:
+        """A SHA-256 of all that the tables are made from: the manifest, and each file of records in turn."""
+        digest = hashlib.sha256(self.manifest.dumps().encode())
+        for path in self.files():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def lines(self) -> Iterator[bytes]:
         """Every stored line, the torn and the doubled too."""

@@ -1,5 +1,7 @@
 """`certificates.csv` and `regimes.csv`: a run's records, for people and their scripts."""
 
+import hashlib
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import certens
 from certens.certification.result import diagnoses, radius_comparisons
 from certens.maths.normal import Floats
 from certens.maths.threats import column_name
@@ -18,6 +21,22 @@ from certens.storage import whole_file
 Table = dict[str, NDArray[Any]]  # by column, sorted by idx
 
 DECIMALS = 8
+_SEAL = "tables.seal"
+_REGIME_COLUMNS = (
+    "idx",
+    "ensemble",
+    "regime",
+    "confirmed",
+    "agreement",
+    "gap",
+    "best_member_gap",
+    "worst_member_gap",
+)
+_TYPES = {  # by the first word of a column's name; the others hold floats
+    **dict.fromkeys(("idx", "label", "predict", "samples"), "int64"),
+    **dict.fromkeys(("correct", "confirmed"), "bool"),
+    **dict.fromkeys(("classifier", "ensemble", "regime", "agreement", "compared"), "U12"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,23 +47,40 @@ class Tables:
     regimes: Table
 
 
+def of_records(records: Records, manifest: Manifest) -> Tables:
+    return Tables(_certificates(records, manifest), _regimes(records, manifest))
+
+
+def join(parts: list[Tables]) -> Tables:
+    return Tables(_sorted([part.certificates for part in parts]), _sorted([part.regimes for part in parts]))
+
+
 def tabulate(run: Run) -> Tables:
     """The tables of a run, as far as it got, from its records."""
-    manifest = run.manifest
-    parts = [(_certificates(part, manifest), _regimes(part, manifest)) for part in run.records(proofs=False)]
-    return Tables(*(_sorted([part[i] for part in parts]) for i in range(2)))
+    return join([of_records(part, run.manifest) for part in run.records(proofs=False)])
+
+
+def read(run: Run) -> Tables:
+    """What `tabulate` gives, to eight decimals. It comes from the two files while their seal holds."""
+    return _sealed(run) or tabulate(run)
 
 
 def write(run: Run) -> Tables:
-    """Write both files, each whole or not at all. Any number of processes may do so at once."""
+    """Bring both files up to date, each whole or not at all. Any number of processes may do so at once."""
+    if tables := _sealed(run):
+        return tables
     while True:
+        size, source = run.size(), run.fingerprint()
         tables = tabulate(run)
         if not tables.certificates:
             return tables
-        blank = {name: np.empty(0) for name in _REGIME_COLUMNS}
-        for name, table in zip(TABLES, (tables.certificates, tables.regimes or blank), strict=True):
+        texts = as_csv(tables)
+        for name, text in zip(TABLES, texts, strict=True):
             with whole_file(run.folder / name) as file:
-                file.writelines(line.encode() for line in lines(table))
+                file.write(text)
+        if run.size() == size:  # no record came meanwhile, so these are the tables of `source`
+            with whole_file(run.folder / _SEAL) as file:
+                file.write(_seal(source, texts))
         # A shard that ended meanwhile may have written longer tables, which ours have just replaced.
         shown = set(tables.certificates["idx"].tolist())
         longer = [request for request in run.requests() if not shown.issuperset(request)]
@@ -69,34 +105,51 @@ def are_whole(run: Run, inputs: int) -> bool:
 
 def discard(run: Run) -> None:
     """Before records are added, so that no kill leaves tables that lack them."""
-    for name in TABLES:
+    for name in (*TABLES, _SEAL):
         (run.folder / name).unlink(missing_ok=True)
 
 
-def lines(table: Table) -> Iterator[str]:
-    """The header and the rows, as CSV. No cell needs quoting: all are numbers or names of ours."""
-    yield ",".join(table) + "\n"
-    forms = {"f": f"%.{DECIMALS}f", "b": "%d"}
-    form = ",".join(forms.get(column.dtype.kind, "%s") for column in table.values()) + "\n"
-    for start in range(0, len(table["idx"]), 10_000):
-        cells = (column[start : start + 10_000].tolist() for column in table.values())
-        yield from map(form.__mod__, zip(*cells, strict=True))
+def as_csv(tables: Tables) -> list[bytes]:
+    """The content of the two files. No cell needs quoting: all are numbers or names of ours."""
+    regimes = tables.regimes or {name: np.empty(0) for name in _REGIME_COLUMNS}
+    return [b"".join(map(str.encode, _lines(table))) for table in (tables.certificates, regimes)]
 
 
 def round_down(radius: Floats, decimals: int = DECIMALS) -> Floats:
     return np.floor(radius * 10**decimals) / 10**decimals
 
 
-_REGIME_COLUMNS = (
-    "idx",
-    "ensemble",
-    "regime",
-    "confirmed",
-    "agreement",
-    "gap",
-    "best_member_gap",
-    "worst_member_gap",
-)
+def _sealed(run: Run) -> Tables | None:
+    """The tables in the files, if this release wrote those very bytes from these very records."""
+    try:
+        seal, *texts = ((run.folder / name).read_bytes() for name in (_SEAL, *TABLES))
+    except FileNotFoundError:
+        return None
+    return Tables(*map(_parsed, texts)) if seal == _seal(run.fingerprint(), texts) else None
+
+
+def _seal(source: str, texts: list[bytes]) -> bytes:
+    digests = (hashlib.sha256(text).hexdigest() for text in texts)
+    return " ".join([certens.__version__, source, *digests]).encode() + b"\n"
+
+
+def _lines(table: Table) -> Iterator[str]:
+    yield ",".join(table) + "\n"
+    forms = {"f": f"%.{DECIMALS}f", "b": "%d"}
+    form = ",".join(forms.get(column.dtype.kind, "%s") for column in table.values()) + "\n"
+    for start in range(0, len(table.get("idx", ())), 10_000):
+        cells = (column[start : start + 10_000].tolist() for column in table.values())
+        yield "".join(map(form.__mod__, zip(*cells, strict=True)))
+
+
+def _parsed(text: bytes) -> Table:
+    header, _, body = text.partition(b"\n")
+    if not body:
+        return {}
+    names = header.decode().split(",")
+    types = [(name, _TYPES.get(name.partition("_")[0], "float64")) for name in names]
+    rows = np.loadtxt(io.BytesIO(body), types, delimiter=",", ndmin=1)
+    return {name: rows[name] for name in names}
 
 
 def _certificates(records: Records, manifest: Manifest) -> Table:

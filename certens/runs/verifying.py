@@ -1,6 +1,7 @@
 """Checking a stored run: its records against their own tallies and witnesses, and its tables against them."""
 
 import csv
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,26 +27,36 @@ class Verdict:
 
 
 def verify(run: Run) -> Verdict:
-    done, faults, radii = run.done(), [], 0
+    # The run may be growing, and its tables follow its records. So what they must hold is settled before
+    # they are read, and what they may hold afterwards.
+    done = run.done()
+    complete = bool(done) and run.requested() <= done
+    written = {name: path.read_bytes() for name in TABLES if (path := run.folder / name).exists()}
+    faults, parts, inputs, sound = list(_checksum_faults(run, done)), [], 0, True
+    try:
+        for part in run.records():
+            inputs += len(part.label)
+            if miscounted := list(_count_faults(part, run.manifest)):
+                sound, faults = False, faults + miscounted
+            else:
+                faults += _radius_faults(part, run.manifest)
+                parts.append(tables.of_records(part, run.manifest))
+    except MalformedRecord as error:
+        sound, faults = False, [*faults, str(error)]
+    for name, expected in zip(TABLES, tables.as_csv(tables.join(parts)), strict=True) if sound else ():
+        if name in written:
+            faults += _table_faults(name, written[name], expected, complete)
+        elif complete:
+            faults.append(f"{name} is missing; certens status {run.folder} writes it")
+    return Verdict(inputs, inputs * len(run.manifest.panel.names) * len(run.manifest.balls), faults)
+
+
+def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
     for line in run.lines():
         index = records.index_of(line)
         # A line that a crash cut short has no end, and its input is merely missing.
-        if index is not None and index not in done and line.endswith(b"}\n"):
-            faults.append(f"idx {index}: its record was changed after it was written (the checksum differs)")
-    try:
-        sound = True
-        for part in run.records():
-            radii += part.certificates.radius.size
-            miscounted = list(_count_faults(part, run.manifest))
-            faults += miscounted or _radius_faults(part, run.manifest)
-            sound &= not miscounted
-    except MalformedRecord as error:
-        sound, faults = False, [*faults, str(error)]
-    if sound:
-        found, complete = tables.tabulate(run), bool(done) and run.requested() <= done
-        for name, table in zip(TABLES, (found.certificates, found.regimes), strict=True):
-            faults += _table_faults(run, name, table, complete)
-    return Verdict(len(done), radii, faults)
+        if index is not None and index not in done and line.endswith(b"}\n") and not records.is_intact(line):
+            yield f"idx {index}: its record was changed after it was written (the checksum differs)"
 
 
 def _count_faults(part: Records, manifest: Manifest) -> Iterator[str]:
@@ -85,27 +96,32 @@ def _zeroth(part: Records, method: Method) -> np.ndarray:
     return method.sigma * np.maximum(-quantile(miss_bound(part.summary, method.schedule, method.alpha)), 0)
 
 
-def _table_faults(run: Run, name: str, table: tables.Table, complete: bool) -> list[str]:
+def _table_faults(name: str, written: bytes, expected: bytes, complete: bool) -> list[str]:
     """Every row must be the records' own. An unfinished run's table may lag behind them."""
-    if not (run.folder / name).exists():
-        return [f"{name} is missing; certens status {run.folder} writes it"] if complete else []
-    who = "classifier" if name == TABLES[0] else "ensemble"
-    header, *rows = csv.reader(tables.lines(table)) if table else [["idx", who]]
-    expected = {(row[0], row[header.index(who)]): row for row in rows}
-    faults = []
-    with (run.folder / name).open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        for given in csv.DictReader(file, restval=""):
-            key = given.get("idx", ""), given.get(who, "")
-            place, row = f"{name}, idx {key[0]}, {key[1]}", expected.pop(key, None)
-            if row is None:
-                faults.append(f"{place}: no record stands behind this row, or it stands twice")
-                continue
-            faults += [
-                f"{place}: {column} is {given.get(column)}, but the record has {cell}"
-                for column, cell in zip(header, row, strict=True)
-                if not _same(given.get(column, ""), cell)
-            ]
-    return faults + [f"{name}, idx {idx}, {which}: the row is missing" for idx, which in expected if complete]
+    if written == expected:
+        return []
+    try:
+        found = _rows(written)
+    except csv.Error as error:
+        return [f"{name} is no table: {error}"]
+    who, faults = "classifier" if name == TABLES[0] else "ensemble", []
+    unseen = {(row["idx"], row[who]): row for row in _rows(expected)}
+    for given in found:
+        key = given.get("idx", ""), given.get(who, "")
+        place, row = f"{name}, idx {key[0]}, {key[1]}", unseen.pop(key, None)
+        if row is None:
+            faults.append(f"{place}: no record stands behind this row, or it stands twice")
+            continue
+        faults += [
+            f"{place}: {column} is {given.get(column)}, but the record has {cell}"
+            for column, cell in row.items()
+            if not _same(given.get(column, ""), cell)
+        ]
+    return faults + [f"{name}, idx {idx}, {which}: the row is missing" for idx, which in unseen if complete]
+
+
+def _rows(table: bytes) -> list[dict[str, str]]:
+    return list(csv.DictReader(io.StringIO(table.decode("utf-8-sig", "replace"), newline=""), restval=""))
 
 
 def _same(given: str, cell: str) -> bool:

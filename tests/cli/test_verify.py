@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from certens.runs.store import Run
 from tests.runs.tiny import certify, command, make_study, rewrite, stored
 
 CLASSIFIERS, BALLS = ["member0", "member1", "mixture"], ["l2", "l1", "linf", "l2:red"]
@@ -75,6 +76,27 @@ def test_a_missing_or_doubled_row_fails(capsys, edit):
     path.write_text("".join(edit(path.read_text().splitlines(keepends=True))))
     (fault,) = faults(capsys)
     assert "idx 2, mixture" in fault
+
+
+def test_a_table_of_zeros_as_a_power_cut_leaves_it_fails_by_name(capsys):
+    Path("run/certificates.csv").write_bytes(bytes(2**18))
+    assert faults(capsys)[0].startswith("certificates.csv")
+
+
+def test_an_input_that_is_saved_during_the_check_is_no_fault(monkeypatch):
+    for path in Path("run").glob("*.csv"):
+        path.unlink()
+    (path,) = Path("run/tallies").iterdir()
+    *earlier, last = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(earlier))
+    lines = Run.lines
+
+    def growing(run):
+        yield from lines(run)
+        path.write_bytes(b"".join([*earlier, last]))
+
+    monkeypatch.setattr(Run, "lines", growing)
+    assert command("verify run") == 0
 
 
 def test_rows_without_any_record_fail(capsys):
