@@ -1,9 +1,10 @@
-"""Open, resume and report a run of 50,000 inputs, 3 members and 1,000 classes, stored by 500 shards.
+"""The commands that read a run, on one of 50,000 inputs, 3 members and 1,000 classes, stored by 500 shards.
 
-    python benchmarks/large_run.py [--inputs 12500 50000] [--voted 100]
+    python benchmarks/large_run.py [--inputs 50000] [--solved 5000] [--voted 100]
 
-The tallies are made up. Each classifier's votes fall on at most `--voted` classes (1000 fills them all). The
-resume is the real command, on real models, with one input left to sample. Each step is a process of its own.
+The tallies are made up, but a classifier could have given them. Its votes fall on at most `--voted` classes
+(1000 fills them all). The resume is the real command, on real models, with one input left to sample. `solve`
+takes a run of `--solved` inputs, and `verify` checks the witnesses that it finds. Each command starts cold.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+SCRIPT = Path(__file__).resolve()
 CLASSES, MEMBERS, EACH_SHARD, SAMPLES = 1000, 3, 100, 100_000
 CERTIFY = [
     "certify",
@@ -24,13 +27,44 @@ CERTIFY = [
 ]
 
 
-def make(inputs: int, voted: int) -> None:
-    """Write the models, the data and all of the run but its last input into the working folder."""
+def rows(inputs: int = 50_000, solved: int = 5_000, voted: int = 100) -> Iterator[tuple[str, str]]:
+    """Each case and its figure. The two sizes are multiples of 100, and 0 leaves those cases out."""
+    if inputs:
+        with tempfile.TemporaryDirectory() as folder:
+            size, saving = step(folder, "make", inputs, voted, inputs - 1).splitlines()
+            yield f"records of {inputs:,} inputs", size
+            yield "saving an input", saving
+            yield f"status, {inputs:,} inputs", step(folder, "measure", "status", "run")
+            yield f"report from the records, {inputs:,} inputs", step(folder, "measure", "report", "run")
+            yield f"resume, {inputs:,} inputs", step(folder, "measure", *CERTIFY)
+            yield f"report, {inputs:,} inputs", step(folder, "measure", "report", "run")
+    if solved:
+        with tempfile.TemporaryDirectory() as folder:
+            step(folder, "make", solved, voted, solved)
+            yield f"solve, {solved:,} inputs", step(folder, "measure", "solve", "run", "--out", "solved")
+            yield f"verify, {solved:,} inputs", step(folder, "measure", "verify", "solved")
+
+
+def step(folder: str, *arguments: object) -> str:
+    """What `make` or `measure` prints, in a new process: a child's peak memory starts at its parent's."""
+    return subprocess.run(
+        [sys.executable, SCRIPT, "--step", *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(SCRIPT.parents[1])},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout.strip()
+
+
+def make(inputs: int, voted: int, done: int) -> None:
+    """Write the models, the data and the first `done` inputs of their run into the working folder."""
     import numpy as np
     import torch
 
     from certens.cli.flags import parse
     from certens.maths.certificates import solve
+    from certens.maths.normal import largest_gradient
     from certens.maths.tally import Summary
     from certens.runs.records import Records
     from certens.runs.runner import attempt
@@ -56,10 +90,19 @@ def make(inputs: int, voted: int) -> None:
         counts = np.zeros((*shape, CLASSES), np.int64)
         classes = (labels[index, None, None] + 7 * np.arange(voted)) % CLASSES
         np.put_along_axis(counts, classes, random.multinomial(SAMPLES - voted, shares) + 1, -1)
-        gradient = random.uniform(0.1, 0.11, (*shape, 2, len(method.balls), 4)) * [0.1, 1, 0.6, 1.8]
-        return Summary(index, counts.argmax(-1), top, counts, gradient)
+        return Summary(index, counts.argmax(-1), top, counts, statistics(top))
 
-    # Only the size of the witnesses matters here, so every shard stores those of the first.
+    def statistics(top: np.ndarray) -> np.ndarray:
+        """Those of a gradient in any direction, from 0.3 times to nearly the longest that `top` allows."""
+        mean = random.normal(size=(*top.shape, 4))
+        length = random.uniform(0.3, 0.95, top.shape) * largest_gradient(top)
+        mean *= (length / np.linalg.norm(mean, axis=-1))[..., None]
+        x, y = random.normal(mean, 0.5 / (SAMPLES / 2) ** 0.5, (2, *mean.shape))
+        z = abs(x + y) / 2
+        found = np.stack([(x * y).sum(-1), np.linalg.norm(x, axis=-1), z.max(-1), z.sum(-1)], -1)
+        return np.tile(found[:, :, None, None], (2, len(method.balls), 1))
+
+    # No command that is timed on this run checks a witness, so every shard stores those of the first.
     found, seconds = solve(tallies(np.arange(EACH_SHARD)), method), np.full(EACH_SHARD, 150.0)
     alone = tallies(np.arange(1))
     alone = Records(alone, solve(alone, method), labels[:1], seconds[:1])
@@ -74,45 +117,41 @@ def make(inputs: int, voted: int) -> None:
 
     first, shards = saving(), inputs // EACH_SHARD
     for shard in range(shards):
-        index = np.arange(shard, inputs - 1, shards)
+        index = np.arange(shard, done, shards)
         summary = tallies(index)
         predicted = np.where(found.prediction[: len(index)] < 0, -1, summary.top)
         run.appender()(Records(summary, replace(found, prediction=predicted), labels[index], seconds))
-    size = sum(path.stat().st_size for path in run.files()) / 1e6
-    print(f"{inputs:,} inputs, {shards} shards, {voted} classes with votes, {size:,.0f} MB")
-    print(f"  saving an input: {first:.2f} ms at the start, {saving():.2f} ms at the end")
+    print(f"{run.size() / 1e6:,.0f} MB in {shards} shards, with votes for {voted} classes")
+    print(f"{first:.2f} ms at the start, {saving():.2f} ms at the end")
 
 
-def measure(name: str, arguments: list[str], folder: str) -> None:
+def measure(arguments: list[str]) -> None:
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        child = subprocess.Popen(
-            [sys.executable, "-m", "certens", *arguments], cwd=folder, stdout=log, stderr=log
-        )
+        child = subprocess.Popen([sys.executable, "-m", "certens", *arguments], stdout=log, stderr=log)
         _, status, usage = os.wait4(child.pid, 0)
         wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
         if status:
             log.seek(0)
             sys.exit(log.read().decode())
-    print(f"  {name:7}{wall:6.1f} s {cpu:6.1f} CPU-s {usage.ru_maxrss / 2**20:5.2f} GiB", flush=True)
+    print(f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 2**20:.2f} GiB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--inputs", type=int, nargs="+", default=[12_500, 50_000], help="multiples of 100")
+    parser.add_argument("--inputs", type=int, default=50_000, help="a multiple of 100")
+    parser.add_argument("--solved", type=int, default=5_000, help="a multiple of 100")
     parser.add_argument("--voted", type=int, default=100)
-    parser.add_argument("--make", action="store_true", help="only write the run, into the working folder")
+    parser.add_argument("--step", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.make:
-        return make(options.inputs[0], options.voted)
-    for inputs in options.inputs:
-        with tempfile.TemporaryDirectory() as folder:
-            # In a child, whose memory the others do not inherit.
-            making = [f"--inputs={inputs}", f"--voted={options.voted}", "--make"]
-            subprocess.run([sys.executable, Path(__file__).resolve(), *making], cwd=folder, check=True)
-            measure("open", ["status", "run"], folder)
-            measure("resume", CERTIFY, folder)
-            measure("report", ["report", "run"], folder)
+    match options.step:
+        case ["make", *sizes]:
+            make(*map(int, sizes))
+        case ["measure", *arguments]:
+            measure(arguments)
+        case _:
+            for case, figure in rows(options.inputs, options.solved, options.voted):
+                print(f"{case:40}{figure}", flush=True)
 
 
 if __name__ == "__main__":
