@@ -16,13 +16,19 @@ T = TypeVar("T")
 _FIRST = ("data", "out", "sigma")
 
 
-class _Loader(yaml.SafeLoader):
+class _Verbatim(yaml.SafeLoader):
     """Leaves a number as it is written, for its setting's type to read: `account: 2024_17` is a name."""
 
 
+def _load(text: str) -> Any:
+    """jsonargparse calls this for a whole file, and again for each value of a setting that is no text."""
+    found = jsonargparse.get_loader("yaml")(text)
+    return yaml.load(text, _Verbatim) if isinstance(found, dict) else found
+
+
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
-jsonargparse.set_loader("certens", lambda text: yaml.load(text, _Loader), (yaml.YAMLError,))
+    _Verbatim.add_constructor(f"tag:yaml.org,2002:{_tag}", _Verbatim.construct_scalar)
+jsonargparse.set_loader("certens", _load, (yaml.YAMLError,))
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:

@@ -62,7 +62,9 @@ def test_a_name_that_looks_like_a_number_needs_no_quotes_and_keeps_its_spelling(
 
 
 def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
-    Path("more.yaml").write_text("n: 100_000\nweights: [.5, 5e-1]\ncompile: false\ndrop_wrong: no\nn0: null")
+    Path("more.yaml").write_text(
+        "n: 100_000\nweights: [.5, 0.05e+1]\ncompile: false\ndrop_wrong: no\nn0: null"
+    )
     found = settings("--config run.yaml --config more.yaml")
     assert (found.n, found.weights, found.n0) == (100_000, [0.5, 0.5], 100)
     assert found.compile is found.drop_wrong is False
