@@ -1,13 +1,11 @@
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from certens.cli.flags import parse
+from certens.console import note
 from certens.errors import InputError
-from certens.settings import setting
-
-_FORMATS = ("markdown", "latex", "csv")
+from certens.settings import check_choices, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +15,7 @@ class Options:
     sources: Sequence[str] = setting((), "run folders, certificates.csv files, or logs")
     radii: Sequence[float] = setting((), "the table's columns; else the runs' targets, or round steps")
     linf_radii: Sequence[float] = setting((), "those for linf; else --radii over the root of the dimension")
-    format: str = setting("markdown", "of the tables", *_FORMATS)
+    format: str = setting("markdown", "of the tables", "markdown", "latex", "csv")
     out: str = setting("", "a folder for the tables and the plots, as PNG and PDF")
     names: Sequence[str] = setting((), "one for each source; else the ends of their paths")
     confidence: float = setting(0.95, "of the intervals for the sampling of test inputs; 0 leaves them out")
@@ -25,14 +23,13 @@ class Options:
     def __post_init__(self) -> None:
         if not self.sources:
             raise InputError("Name a run's folder or a log, as in: certens report RUN --radii 0.25 0.5")
-        if self.format not in _FORMATS:
-            raise InputError(f"Unknown format {self.format!r}. Use one of {', '.join(_FORMATS)}.")
+        check_choices(self)
         for radius in (*self.radii, *self.linf_radii):
             if not 0 <= radius < 1e15:
                 raise InputError(f"A radius must be finite and at least 0, not {radius}.")
         if not 0 <= self.confidence < 1:
             raise InputError(f"confidence is at least 0 and under 1, such as 0.95, not {self.confidence}.")
-        if self.out and Path(self.out).exists() and not Path(self.out).is_dir():
+        if (folder := Path(self.out).expanduser()).exists() and not folder.is_dir():
             raise InputError(f"{self.out} is a file, and --out is a folder for the tables and the plots.")
 
 
@@ -52,13 +49,13 @@ def main(arguments: Sequence[str]) -> None:
     (render, suffix), notes = FORMATS[options.format], accuracy.notes(sources)
     text = render(sheets, notes)
     print(text, end="")
-    for note in notes if options.format == "csv" else ():
-        print(note, file=sys.stderr)
+    for line in notes if options.format == "csv" else ():
+        note(line)
     if options.out:
         from certens.reports.plots import save_plots
 
-        folder = Path(options.out)
+        folder = Path(options.out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"report.{suffix}").write_text(text, encoding="utf-8")
         written = [f"report.{suffix}", *(path.name for path in save_plots(sources, folder))]
-        print(f"Wrote {', '.join(written)} in {folder}.", file=sys.stderr)
+        note(f"Wrote {', '.join(written)} in {folder}.")

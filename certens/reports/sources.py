@@ -68,7 +68,7 @@ def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source
     if names and len(names) != len(paths):
         raise InputError(f"There are {len(paths)} runs and logs, and {len(names)} names. Give one for each.")
     printable = ("".join(c if c.isprintable() else "?" for c in name) for name in names or _names(paths))
-    return [_read(Path(path), name) for path, name in zip(paths, printable, strict=True)]
+    return [_read(Path(path).expanduser(), name) for path, name in zip(paths, printable, strict=True)]
 
 
 def from_run(name: str, manifest: "Manifest", tables: "Tables") -> Source:
@@ -133,13 +133,10 @@ def _read(path: Path, name: str) -> Source:
 
 def _read_run(folder: Path, name: str) -> Source:
     from certens.runs.store import Run
-    from certens.runs.tables import tabulate
+    from certens.runs.tables import read
 
-    run = Run.open(folder)
-    tables = tabulate(run)
-    if not tables.certificates:
-        raise InputError(f"The run in {folder} has not finished any input yet.")
-    return replace(from_run(name, run.manifest, tables), requested=len(run.requested()))
+    run = Run.with_records(folder)
+    return replace(from_run(name, run.manifest, read(run)), requested=len(run.requested()))
 
 
 def _lone_table(name: str, columns: Columns) -> Source:

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 
 from certens.certification.job import Job, labels_of
+from certens.console import note
 from certens.runs import tables
-from certens.runs.loading import Loaded, load, note, read_threat
-from certens.runs.manifest import describe, identity
+from certens.runs.identity import describe, identity
+from certens.runs.loading import Loaded, load, read_threat
 from certens.runs.records import Records
 from certens.runs.settings import RunSettings
-from certens.runs.store import Run, whole_file
+from certens.runs.store import Run
 from certens.sampling.engine import Engine
+from certens.storage import whole_file
 
 _QUICK_TABLES = 2**24  # bytes of records whose tables take well under a second
 
@@ -54,7 +56,7 @@ def certify_run(
             if todo:
                 _sample(started, todo, progress, saved)
         except KeyboardInterrupt:
-            if alone and sum(path.stat().st_size for path in run.files()) < _QUICK_TABLES:
+            if alone and run.size() < _QUICK_TABLES:
                 tables.write(run)
             raise
     # Every shard saves before it looks, so the last to finish finds the run complete.

@@ -1,10 +1,9 @@
-"""The settings of the commands that read checkpoints and data. Like `certens.settings`, quick to import."""
+"""The settings of the commands that make or read a run. Like `certens.settings`, quick to import."""
 
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from certens.errors import InputError
 from certens.settings import Sampling, Settings, check_integer, setting
@@ -80,8 +79,7 @@ class ClusterSettings(RunSettings):
     jobs: int = setting(1, "how many jobs share the inputs")
     partition: str | None = setting(None, "else the cluster's default")
     account: str | None = setting(None, "else the cluster's default")
-    # A config file gives minutes as a number, and the other forms as text.
-    time: Any = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")  # noqa: RUF009
+    time: str | None = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")
     gpus: int | None = setting(None, "for each job; else one, if the partition has any")
     gpu_type: str | None = setting(None, "such as a100; else any")
     cpus: int | None = setting(None, "cores for each GPU, or for a job without one")
@@ -99,7 +97,7 @@ class ClusterSettings(RunSettings):
         for name, least in (("gpus", 0), ("cpus", 1)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least)
-        if self.time is not None and not minutes(str(self.time)):
+        if self.time is not None and not minutes(self.time):
             raise InputError(f"time is a number of minutes, HH:MM:SS or D-HH:MM:SS, not {self.time!r}.")
         for text in (self.partition, self.account, self.gpu_type, self.mem, *self.sbatch):
             if text and not text.isprintable():  # it would end the #SBATCH line
@@ -115,6 +113,17 @@ class ClusterSettings(RunSettings):
     def options(self) -> dict[str, str | bool]:
         parts = (option.partition("=") for option in self.sbatch)
         return {name: value if equals else True for name, equals, value in parts}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRun:
+    """What the commands that read a run have in common."""
+
+    run: str = setting("", "the run's folder")
+
+    def __post_init__(self) -> None:
+        if not self.run:
+            raise InputError("Name the RUN: the folder that was given as --out.")
 
 
 def minutes(limit: str) -> int | None:

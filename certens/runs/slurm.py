@@ -16,8 +16,9 @@ import submitit
 from submitit.core.utils import FailedJobError
 from tqdm import tqdm
 
+from certens.console import redraw_seconds
 from certens.errors import InputError
-from certens.runs.manifest import check_same
+from certens.runs.manifest import check_settings
 from certens.runs.progress import Follower
 from certens.runs.runner import rehearse
 from certens.runs.settings import ClusterSettings, minutes
@@ -52,7 +53,7 @@ def submit(settings: ClusterSettings) -> Queued:
     settings = _with_defaults(settings, stored[0]["device"] if stored else None)
     inputs, same = rehearse(settings, str(settings.device).partition(":")[0])
     for other in stored:
-        check_same(other, same, settings.out)
+        check_settings(other, same, settings.out)
     for name in () if run else settings.fixed():
         if any(name not in job.settings for job in earlier):  # whichever job starts first would decide
             raise InputError(f"The queued jobs will choose their own {name}. Leave it out, or cancel them.")
@@ -71,9 +72,8 @@ def wait(queued: Queued) -> str | None:
     """Show progress until the jobs have ended. As soon as one leaves inputs undone, says which and why."""
     follower, pause, wanted = Follower(queued.folder), 0.5, set(queued.inputs)
     jobs = [job for job in (*queued.earlier, *queued.new) if not wanted.isdisjoint(job.inputs)]
-    interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(
-        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=interval
+        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=redraw_seconds()
     ) as bar:
         while True:
             states = {job.id: job for job in known_jobs(queued.folder)}
@@ -121,11 +121,13 @@ def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSett
         settings,
         gpus=gpus,
         device=settings.device or ("cuda" if gpus or own_gpus else "cpu"),
-        time=limit if settings.time is None else minutes(str(settings.time)),
+        time=settings.time or str(limit),
     )
 
 
 def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> list[QueuedJob]:
+    limit = minutes(str(settings.time))
+    assert limit  # the settings have checked it
     gres = ":".join(filter(None, ["gpu", settings.gpu_type, str(settings.gpus)])) if settings.gpus else None
     named = {"partition": settings.partition, "account": settings.account, "mem": settings.mem, "gres": gres}
     options = {
@@ -135,8 +137,8 @@ def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> l
     executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=sys.maxsize)
     executor.update_parameters(
         job_name=submission.name,
-        time=settings.time,
-        signal_delay_s=min(_WARNING_SECONDS, settings.time * 15),
+        time=limit,
+        signal_delay_s=min(_WARNING_SECONDS, limit * 15),
         ntasks_per_node=max(settings.gpus or 0, 1),
         cpus_per_task=settings.cpus,
         array_parallelism=len(submission.shares),

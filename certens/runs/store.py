@@ -1,24 +1,21 @@
 """A run's folder. Any number of processes share it without locks: every file has one writer."""
 
+import hashlib
 import os
 import re
 import secrets
 import time
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
-import numpy as np
-
-from certens.certification.job import Outcome
-from certens.certification.result import Result, assemble
 from certens.errors import InputError
 from certens.runs import records
 from certens.runs.manifest import Manifest
 from certens.runs.records import Records
+from certens.storage import saving, whole_file
 
 TABLES = ("certificates.csv", "regimes.csv")
 _COUNTS_AT_ONCE = 2**20
@@ -56,6 +53,14 @@ class Run:
         return run
 
     @staticmethod
+    def with_records(folder: str | os.PathLike[str]) -> "Run":
+        """The run in this folder, which must have finished an input."""
+        run = Run.open(folder)
+        if not next(run.finished(), None):
+            raise InputError(f"The run in {folder} has not finished any input yet.")
+        return run
+
+    @staticmethod
     def start(folder: str | os.PathLike[str], manifest: Manifest) -> "Run":
         """Start a run, unless another process just has: then that one is returned."""
         with whole_file(Path(folder).expanduser() / "run.json", _unless_taken) as file:
@@ -65,7 +70,7 @@ class Run:
     def request(self, indices: range) -> None:
         """Note that these inputs, from 0, belong to the run."""
         path = self.folder / "requests" / f"{len(indices)}-every-{indices.step}"
-        with _saving(path):
+        with saving(path):
             path.touch()
 
     def requests(self) -> list[range]:
@@ -81,6 +86,18 @@ class Run:
     def files(self) -> list[Path]:
         """The files of records, oldest first."""
         return sorted(self.folder.glob("tallies/*.jsonl"))
+
+    def size(self) -> int:
+        """The bytes of all records."""
+        return sum(path.stat().st_size for path in self.files())
+
+    def fingerprint(self) -> str:
+        """A SHA-256 of all that the tables are made from: the manifest, and each file of records in turn."""
+        digest = hashlib.sha256(self.manifest.dumps().encode())
+        for path in self.files():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def lines(self) -> Iterator[bytes]:
         """Every stored line, the torn and the doubled too."""
@@ -107,11 +124,11 @@ class Run:
     def appender(self) -> Callable[[Records], None]:
         """A function that saves records for good. Its file is new, so no record ever follows a torn one."""
         path = self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
-        with _saving(path):
+        with saving(path):
             path.touch(exist_ok=False)
 
         def append(finished: Records) -> None:
-            with _saving(path), path.open("ab") as file:
+            with saving(path), path.open("ab") as file:
                 file.write(records.encode(finished))
                 file.flush()
                 os.fsync(file.fileno())
@@ -133,49 +150,7 @@ class Run:
             ) from None
 
 
-def load_run(folder: str | os.PathLike[str]) -> Result:
-    """A stored run, as far as it got, as `certens.certify` returns it. `index` names its inputs."""
-    run = Run.open(folder)
-    if not run.done():
-        raise InputError(f"The run in {folder} has not finished any input yet.")
-    manifest, outcomes = run.manifest, []
-    for part in run.records():
-        paths = map(run.gradient_path, part.summary.index) if manifest.settings["keep_gradients"] else ()
-        kept = [np.load(path, allow_pickle=False) for path in paths]
-        outcomes.append(Outcome(part.summary, part.certificates, np.stack(kept) if kept else None))
-    return assemble(
-        outcomes, manifest.method, manifest.panel, manifest.settings["seed"], manifest.settings["precision"]
-    )
-
-
-@contextmanager
-def whole_file(path: Path, publish: Callable[[Path, Path], object] = os.replace) -> Iterator[BinaryIO]:
-    """A file that appears under its name complete, or not at all."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with _saving(path):
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            publish(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
 def _unless_taken(draft: Path, path: Path) -> None:
     # Unlike a rename, a hard link fails if the name is taken, and it is atomic on NFS too.
     with suppress(FileExistsError):
         os.link(draft, path)
-
-
-@contextmanager
-def _saving(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror or error}.\n"
-            "Check the free space and the permissions. What was saved is kept, and the same command goes on."
-        ) from error
