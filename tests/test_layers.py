@@ -30,3 +30,14 @@ assert not {"torch", "numpy"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
     assert "usage: certens certify" in done.stdout
+
+
+def test_a_run_is_reported_without_torch():
+    script = """
+import sys
+from certens.cli import main
+assert main(["status", sys.argv[1]]) == main(["report", sys.argv[1]]) == 0
+assert "torch" not in sys.modules
+"""
+    run = Path(__file__).parent / "runs/fixtures/format1-order2"
+    subprocess.run([sys.executable, "-c", script, run], check=True, capture_output=True)

@@ -18,15 +18,16 @@ from certens.console import redraw_seconds
 from certens.errors import InputError
 from certens.maths import stopping
 from certens.maths.bounds import Method
-from certens.maths.certificates import Certificates, solve
+from certens.maths.certificates import solve
 from certens.maths.normal import Integers
+from certens.maths.panel import Panel
+from certens.maths.proofs import Certificates
 from certens.maths.regimes import simplex_weights
 from certens.maths.tally import Features, Summary, Tally, means, summarise
 from certens.maths.threats import resolve
 from certens.sampling.engine import Engine, choose_device
 from certens.sampling.isolation import isolated
 from certens.sampling.sampler import Plan, Sampler
-from certens.sampling.votes import Panel
 from certens.settings import Sampling, Settings
 
 _MOMENT_BYTES = 2**32

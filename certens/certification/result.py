@@ -11,9 +11,9 @@ from torch import Tensor
 from certens.certification.job import Outcome
 from certens.maths.bounds import Bounds, Method, bounds
 from certens.maths.normal import Floats
-from certens.maths.regimes import Diagnosis, Labels, compare, diagnose
+from certens.maths.panel import Panel, diagnoses, radius_comparisons
+from certens.maths.regimes import Diagnosis, Labels
 from certens.maths.tally import Summary
-from certens.sampling.votes import Panel
 
 
 @dataclass(frozen=True)
@@ -92,31 +92,6 @@ def assemble(outcomes: Iterable[Outcome], method: Method, panel: Panel, seed: in
         seed=seed,
         precision=precision,
     )
-
-
-def diagnoses(summary: Summary, method: Method, panel: Panel) -> dict[str, Diagnosis]:
-    """The regime of each ensemble. Its intervals spend an α of their own, as large as a certificate's."""
-    if not (panel.has_every_member and panel.ensembles):
-        return {}
-    ensembles = {name: summary.counts[:, panel.names.index(name)] for name in panel.ensembles}
-    alpha = method.alpha * method.schedule.share(summary.samples)
-    return diagnose(summary.counts[:, : len(panel.members)], ensembles, panel.weights, alpha)
-
-
-def radius_comparisons(radius: Floats, method: Method, panel: Panel) -> dict[str, dict[str, Labels]]:
-    """Each ensemble's radius against its members', whichever classes they predict."""
-    members, names = radius[:, : len(panel.members)], ("larger", "between", "smaller")
-    tie = 1e-4 * method.sigma  # closer than this, the solver's own tolerance would decide
-    return {
-        name: {
-            ball.name: compare(
-                radius[:, panel.names.index(name), i], members[..., i], names, tie * ball.scale
-            )
-            for i, ball in enumerate(method.balls)
-            if ball.wanted
-        }
-        for name in (panel.ensembles if panel.has_every_member else ())
-    }
 
 
 def _gradient_norms(known: Bounds, method: Method) -> dict[str, Floats]:

@@ -36,6 +36,7 @@ class Options:
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "report", arguments, "sources")
     from certens.reports import accuracy
+    from certens.reports.ensembles import ensemble_sheets
     from certens.reports.formats import FORMATS
     from certens.reports.sources import read_sources
 
@@ -43,8 +44,6 @@ def main(arguments: Sequence[str]) -> None:
     radii = options.radii or accuracy.default_radii(sources)
     sheets = accuracy.accuracy_sheets(sources, radii, options.linf_radii, options.confidence)
     if any(source.regimes for source in sources):
-        from certens.reports.ensembles import ensemble_sheets
-
         sheets += ensemble_sheets(sources, options.confidence)
     (render, suffix), notes = FORMATS[options.format], accuracy.notes(sources)
     text = render(sheets, notes)

@@ -1,13 +1,11 @@
 """From summaries to radii, for every input, classifier and threat at once."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from certens.maths import first_order, second_order
 from certens.maths.bounds import Bounds, Method, bounds, miss_bound
-from certens.maths.normal import Floats, Integers
-from certens.maths.second_order import March
+from certens.maths.normal import Floats
+from certens.maths.proofs import Certificates, March
 from certens.maths.slab import zeroth_order
 from certens.maths.tally import Summary
 from certens.maths.threats import containment
@@ -15,19 +13,6 @@ from certens.maths.threats import containment
 ABSTAIN = -1
 _ROUND_DOWN = 1 - 1e-15
 _NEAREST_MARCH = 0.01  # a march from closer in would start with steps too short to count
-
-
-@dataclass(frozen=True)
-class Certificates:
-    """Radii in the units of the input, and the witnesses that prove them, in units of σ."""
-
-    prediction: Integers  # (inputs, classifiers)
-    zeroth: Floats  # (inputs, classifiers): with the whole of α, for comparison only
-    radius: Floats  # (inputs, classifiers, balls)
-    # (inputs, classifiers, balls, 6): the first-order distance, then either the slab's two edges or the
-    # dual's μ₀, μ₁ and μ₂. What is not used is NaN.
-    witnesses: Floats
-    marches: dict[tuple[int, int, int], March]  # by input, classifier and ball
 
 
 def solve(summary: Summary, method: Method) -> Certificates:

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from certens.errors import InputError
@@ -35,8 +34,8 @@ class Diagnosis:
 
 def as_floats(values: Any) -> Floats:
     """A float64 array from a list, an array or a tensor on any device."""
-    if isinstance(values, torch.Tensor):
-        values = values.detach().to("cpu", torch.float64).numpy()
+    if hasattr(values, "detach"):  # a tensor, which is told without the seconds that importing torch takes
+        values = values.detach().cpu().double().numpy()
     return np.asarray(values, dtype=np.float64)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from certens.maths import dual, newton
 from certens.maths.first_order import constraints
 from certens.maths.normal import Floats, Integers, largest_gradient, quantile
+from certens.maths.proofs import March
 from certens.maths.slab import worst_slab
 
 _SHORTEST_STEP = 1e-3
@@ -19,14 +20,6 @@ _PRECISION = 2e-3  # of the search over ℓ1 radii
 # Of M(q). With no gradient across the perturbation the best μ₂ is 0, where Newton's method has no curvature
 # to go by. The search assumes this much instead, and μ₂ is then scaled to the true figure.
 _LEAST_ACROSS = 0.1
-
-
-@dataclass(frozen=True)
-class March:
-    """The witness of a second-order distance: one row (ρ, μ₀, μ₁, μ₂, μ₃) for each step."""
-
-    distance: float
-    steps: Floats
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from certens.maths.bounds import Bounds, Method, bounds
 from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
-from certens.maths.second_order import March
+from certens.maths.proofs import March
 from certens.maths.tally import Summary
 from certens.maths.threats import containment
 

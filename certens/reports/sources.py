@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certens.errors import InputError
 from certens.maths.normal import Floats, Integers
+from certens.maths.threats import column_name
 from certens.reports.logs import read_log
-
-if TYPE_CHECKING:  # these import torch, which a report on logs never needs
-    from certens.runs.manifest import Manifest
-    from certens.runs.tables import Tables
+from certens.runs.manifest import Manifest
+from certens.runs.store import Run
+from certens.runs.tables import Tables, read
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -71,10 +71,8 @@ def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source
     return [_read(Path(path).expanduser(), name) for path, name in zip(paths, printable, strict=True)]
 
 
-def from_run(name: str, manifest: "Manifest", tables: "Tables") -> Source:
+def from_run(name: str, manifest: Manifest, tables: Tables) -> Source:
     """A run's tables, with only the threats that it asked for."""
-    from certens.maths.threats import column_name
-
     method, rows = manifest.method, split(tables.certificates, "classifier")
     threats = [(b.name, f"radius_{column_name(b.name)}", b.scale) for b in method.balls if b.wanted]
     return Source(
@@ -132,9 +130,6 @@ def _read(path: Path, name: str) -> Source:
 
 
 def _read_run(folder: Path, name: str) -> Source:
-    from certens.runs.store import Run
-    from certens.runs.tables import read
-
     run = Run.with_records(folder)
     return replace(from_run(name, run.manifest, read(run)), requested=len(run.requested()))
 

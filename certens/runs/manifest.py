@@ -8,9 +8,9 @@ from typing import Any
 
 from certens.errors import InputError
 from certens.maths.bounds import Method
+from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
 from certens.maths.threats import Ball
-from certens.sampling.votes import Panel
 from certens.storage import check_same
 
 FORMAT = 1

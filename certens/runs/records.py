@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from certens.maths.certificates import Certificates
 from certens.maths.normal import Floats, Integers
-from certens.maths.second_order import March
+from certens.maths.proofs import Certificates, March
 from certens.maths.tally import ESTIMATORS, STATISTICS, Summary
 from certens.runs.manifest import Manifest
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import certens
-from certens.certification.result import diagnoses, radius_comparisons
 from certens.maths.normal import Floats
+from certens.maths.panel import diagnoses, radius_comparisons
 from certens.maths.threats import column_name
 from certens.runs.manifest import Manifest
 from certens.runs.records import Records

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from certens.certification.job import Job
-from certens.maths.second_order import March
+from certens.maths.proofs import March
 from certens.maths.witness import proven_radii
 from certens.settings import Settings
 
