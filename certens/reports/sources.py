@@ -83,7 +83,7 @@ def from_run(name: str, manifest: Manifest, tables: Tables) -> Source:
         method.sigma,
         method.order,
         manifest.stops_early,
-        manifest.settings["radii"],
+        manifest.decided_radii,
         data=manifest.settings["data"],
         regimes=tables.regimes,
     )

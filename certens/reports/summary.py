@@ -15,7 +15,7 @@ from certens.runs.tables import Tables
 def summary(manifest: Manifest, tables: Tables) -> str:
     """Certified accuracy and average radius by classifier and threat, and the regime counts."""
     run = from_run("", manifest, tables)
-    radii = run.targets or [manifest.method.sigma * k for k in range(4)]
+    radii = manifest.settings["radii"] or [manifest.method.sigma * k for k in range(4)]
     rows = [["classifier", "threat", "average radius", *(f"r={radius:g}" for radius in radii)]]
     for name in run.rows:
         curves = [curve for curve in run.curves if curve.classifier == name]
@@ -29,7 +29,7 @@ def summary(manifest: Manifest, tables: Tables) -> str:
             rows.append(
                 [name, curve.threat, average, *("≥ " * run.falls_short(r) + f"{s:.1%}" for r, s in shares)]
             )
-    parts = [f"Certified accuracy on {len(run)} inputs", _columns(rows)]
+    parts = [f"Certified accuracy on {len(run):,} input{'s' * (len(run) != 1)}", _columns(rows)]
     if cubes := [ball for ball in manifest.method.balls if ball.wanted and ball.norm == "linf"]:
         parts.append(
             "\n".join(f"The {b.name} rows are at r/√{b.dimension} = {b.scale:.4g} r." for b in cubes)

@@ -19,7 +19,7 @@ _HASHES = ("checkpoints", "data", "subspaces")
 
 @dataclass(frozen=True)
 class Manifest:
-    """A run goes on only with the same `settings`. `origin` is for people, and is never compared."""
+    """A run goes on only with the same `settings`. `origin` is never compared."""
 
     settings: dict[str, Any]
     balls: list[dict[str, Any]]
@@ -40,8 +40,16 @@ class Manifest:
     def stops_early(self) -> bool:
         return len(self.method.schedule.looks) > 1
 
+    @property
+    def decided_radii(self) -> list[float]:
+        """The targets, unless the inputs stopped for another α: at this one they may still be open."""
+        stopped_for = self.origin.get("stopped_for_alpha", self.settings["alpha"])
+        return self.settings["radii"] if stopped_for == self.settings["alpha"] else []
+
     def changed(self, **settings: Any) -> "Manifest":
-        return replace(self, settings=self.settings | settings)
+        moves = self.stops_early and settings.get("alpha", self.method.alpha) != self.method.alpha
+        origin = {"stopped_for_alpha": self.method.alpha} | self.origin if moves else self.origin
+        return replace(self, settings=self.settings | settings, origin=origin)
 
     def check_same(self, settings: dict[str, Any], folder: object) -> None:
         check_settings(self.settings, settings, folder)

@@ -68,6 +68,19 @@ def test_a_run_that_stopped_early_keeps_its_schedule():
         assert float(row["radius_l2"]) == pytest.approx(max(radius, 0), abs=2e-8)
 
 
+def test_a_target_that_was_decided_for_another_alpha_is_marked_as_a_lower_bound(capsys):
+    def marked(text):
+        capsys.readouterr()
+        assert command(text) == 0
+        return bool(re.search(r"≥ ?\d+\.\d[% ]", capsys.readouterr().out))
+
+    certify("--limit 4 --radii 0.1 --n 4000")
+    assert not marked("report run --radii 0.1")
+    assert marked("solve run --out strict --alpha 0.00001")
+    assert marked("report strict --radii 0.1")
+    assert not marked("solve strict --out back --alpha 0.001")
+
+
 def test_a_forecast_is_marked_as_one_stores_nothing_and_meets_the_run_at_its_own_n(capsys):
     certify("--limit 6 --classifiers member0")
     before, _ = contents("."), capsys.readouterr()
