@@ -80,7 +80,7 @@ def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
     recorded = {member.sigma if isinstance(member, Classifier) else None for member in members}
     if len(recorded) > 1 or not (sigma := recorded.pop()):
         raise InputError(
-            "Give sigma (--sigma), the deviation of the noise: the models do not record one between them."
+            "Give sigma (--sigma), the deviation of the noise: the models record none, or not the same."
         )
     return sigma
 

@@ -1,6 +1,7 @@
 """Flags and config files, derived from a dataclass whose fields are made with `settings.setting`."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from types import NoneType, UnionType
@@ -65,6 +66,13 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
     return kind(**{field.name: given[field.name] for field in declared if given[field.name] is not None})
 
 
+def _whole(text: object) -> int:
+    """Also as in `--n 1e5`."""
+    if not (found := re.fullmatch(r"(-?\d[\d_]*)(?:[eE]\+?(\d\d?))?", str(text).strip())):
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(found[1]) * 10 ** int(found[2] or 0)
+
+
 def _flag(field: "Field[Any]", positional: bool) -> dict[str, Any]:
     kind: Any = field.type
     usual = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
@@ -79,4 +87,5 @@ def _flag(field: "Field[Any]", positional: bool) -> dict[str, Any]:
     elif positional:
         flag["nargs"] = "?"
     choices = ",".join(map(str, field.metadata["choices"]))
+    kind = _whole if kind is int else kind
     return flag | {"type": kind, "metavar": f"{{{choices}}}" if choices else field.name.upper()}

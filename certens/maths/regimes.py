@@ -45,7 +45,7 @@ def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
         return np.full(members, 1 / members)
     given = as_floats(weights)
     if given.shape != (members,):
-        raise InputError(f"There are {members} members and {given.size} weights. Give one weight for each.")
+        raise InputError(f"Give one weight for each member: that is {members}, not {given.size}.")
     if not (np.all(given >= 0) and abs(given.sum() - 1) <= _SIMPLEX_TOLERANCE):
         raise InputError(f"The weights must be non-negative and add up to 1, but are {given.tolist()}.")
     return given / given.sum()

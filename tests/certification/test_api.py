@@ -230,7 +230,7 @@ def test_a_model_that_cannot_be_certified_is_refused(model, message):
         ({"radii": 0.5}, "takes a list"),
         ({"radii": [-1]}, "radii"),
         ({"radii": [0.5], "drop_wrong": True}, "labels"),
-        ({"weights": [0.5, 0.5]}, "1 members and 2 weights"),
+        ({"weights": [0.5, 0.5]}, "each member: that is 1, not 2"),
         ({"classifiers": ["logits"]}, "classifiers here are member0"),
         ({"device": "tpu"}, "Unknown device"),
         ({"device": "cuda:99"}, "no device cuda:99"),

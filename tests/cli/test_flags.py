@@ -79,6 +79,7 @@ def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
         ("certify --config run.yaml --config quoted.yaml", "two_sided"),
         ("certify --config run.yaml --sigmaa 1", "--sigmaa"),
         ("certify --config run.yaml --n many", "many"),
+        ("certify --config run.yaml --n 1000.5", "1000.5"),
         ("certify --config run.yaml --estimator best", "adaptive"),
         ("certify a.pt --out run", "--data"),
         ("certify --data data.npz --out run", "checkpoints"),
@@ -90,6 +91,17 @@ def test_a_mistake_in_a_flag_or_a_file_is_named(capsys, text, named):
     Path("quoted.yaml").write_text('two_sided: "false"')
     Path("broken.yaml").write_text("threats: [l1")
     assert named in refusal(capsys, command(text))
+
+
+def test_a_count_may_be_written_with_an_exponent():
+    Path("large.yaml").write_text("n0: 1e3\nsigma: 1.0")
+    found = parse(
+        RunSettings,
+        "certify",
+        ["--config", "run.yaml", "--config", "large.yaml", "--n", "1e5"],
+        "checkpoints",
+    )
+    assert [repr(value) for value in (found.n, found.n0, found.sigma)] == ["100000", "1000", "1.0"]
 
 
 def test_help_lists_every_setting(capsys):
