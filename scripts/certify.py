@@ -17,7 +17,7 @@ def parse(arguments: Sequence[str] | None) -> RunSettings:
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or package.module:function[@FILE]")
     add("sigma", metavar="SIGMA", type=float, help="deviation of the noise, for images in [0, 1]")
     add("outfile", metavar="OUTFILE", help="the log; one that has rows is never overwritten")
-    add("--batch", type=int, default=1000, help="the largest batch to use (default: %(default)s)")
+    add("--batch", type=int, help="the largest batch to use; else what suits the device")
     add("--skip", type=int, default=1, help="take every SKIP-th input")
     add("--max", type=int, default=-1, help="stop before this index of the data set")
     add("--split", choices=("test", "train"), default="test")
