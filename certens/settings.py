@@ -46,7 +46,7 @@ class Sampling:
     classifiers: Sequence[str] | None = setting(None, "only these, such as member0 or mixture; else all")
     device: str | None = setting(None, "cpu, cuda or cuda:N; else a GPU if there is one")
     precision: str | None = setting(
-        None, "else float32 on a CPU and float16 on a GPU", "float32", "float16", "bfloat16"
+        None, "else float32 on a CPU and float16 on a GPU", "float32", "float16", "bfloat16", "int8"
     )
     batch_size: int | None = setting(None, "the largest batch to use")
     compile: bool | None = setting(None, "true or false; else compile when the job is long enough")

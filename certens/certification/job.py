@@ -60,7 +60,7 @@ class Smoothing:
         """Copies of the models as they are now, checked and ready. Sample only inside this block."""
         with isolated(self._members, self.device):
             probe = probe_batch(self._examples, self.sigma, self.device)
-            yield Engine(self._members, self.panel, probe, self._sampling)
+            yield Engine(self._members, self.panel, probe, self.sigma, self._sampling)
 
 
 class Job(Smoothing):

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from certens.errors import InputError
+from certens.maths.panel import Panel
 from certens.sampling import fast_paths
-from certens.sampling.fast_paths import Call, attempt
+from certens.sampling.fast_paths import Call, Original, attempt, forms_for
+from certens.sampling.fused import Fused
 from certens.sampling.isolation import private_copy
 from certens.sampling.noise import power_of_two
 from certens.sampling.probe import agrees, examine
-from certens.sampling.votes import Member, Panel, Step
+from certens.sampling.votes import Step
 from certens.settings import Sampling
 
-PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 # Jobs that would take longer than this many seconds are worth compiling. On a CPU the fused
 # convolutions already give a ResNet nearly all that the compiler would.
 _REPAYS_COMPILING = {"cuda": 120, "cpu": 300, "fused": 3600}
+_REPAYS_TRITON = 10**7  # samples times convolutions
 _LARGEST_BATCH = 2**14
 
 
@@ -37,16 +39,25 @@ def choose_device(asked: str | torch.device | None, models: Sequence[nn.Module])
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
 
 
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back, and faults them in again at the next layer, until a larger is freed."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 class Engine:
     """Votes on whatever the sampler has written into `noisy` and `draws`. Use it inside `isolated`."""
 
-    def __init__(self, models: Sequence[nn.Module], panel: Panel, probe: Tensor, settings: Sampling) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], panel: Panel, probe: Tensor, sigma: float, settings: Sampling
+    ) -> None:
         """Check the models and settle the precision, on `probe`: a few noisy inputs on the device."""
         self.panel, self.device = panel, probe.device
         self._probe, self._compile = probe, settings.compile
-        self._networks = [private_copy(model, self.device) for model in models]
-        self._profiles = [
-            examine(*member, probe) for member in zip(panel.members, self._networks, strict=True)
+        networks = [private_copy(model, self.device) for model in models]
+        self._profiles = [examine(*member, probe) for member in zip(panel.members, networks, strict=True)]
+        self._originals = [
+            Original(network, probe, profile.scores, sigma)
+            for network, profile in zip(networks, self._profiles, strict=True)
         ]
         classes = [profile.scores.shape[1] for profile in self._profiles]
         if len(set(classes)) > 1:
@@ -56,19 +67,28 @@ class Engine:
         self.classes = classes[0]
 
         self.precision = settings.precision or ("float16" if self.device.type == "cuda" else "float32")
-        members = self._members(fuse=True)
-        if members is None and settings.precision is None:
+        if self.precision == "int8" and self.device.type != "cpu":
+            raise InputError("int8 runs only on a CPU. Give the device cpu, or leave the precision out.")
+        found = self._step_in(forms_for(self.device, self._dtype))
+        if found is None and settings.precision is None:
             self.precision = "float32"
-            members = self._members(fuse=True)
-        if members is None:
-            raise InputError(f"A model overflows or gives other scores in {self.precision}. Use float32.")
-        self._forms = [form for form, _ in members]
-        self._step = Step([member for _, member in members], panel, self.device)
+            found = self._step_in(forms_for(self.device, self._dtype))
+        if found is None:
+            raise InputError(
+                "int8 is for convolutional networks that torch.fx can trace, on images in [0, 1] and an x86 "
+                "processor. A model here is not one, or its scores stray too far. Use float32."
+                if self.precision == "int8"
+                else f"A model overflows or gives other scores in {self.precision}. Use float32."
+            )
+        self._forms, self._step = found
         self.batch = min(self._best_batch(), settings.batch_size or _LARGEST_BATCH, _LARGEST_BATCH)
 
     def prepare(self, samples: int) -> None:
         """Get ready for a job of about this many samples."""
         self._samples, self.batch = samples, min(self.batch, power_of_two(2 * samples))
+        if self._worth_triton():
+            found = self._step_in(("triton", *forms_for(self.device, self._dtype)))
+            self._forms, self._step = found or (self._forms, self._step)
         self._prepare_what_fits()
 
     @property
@@ -78,23 +98,28 @@ class Engine:
 
     def votes(self, rows: int) -> Tensor:
         """(classifiers, rows), for the first rows of the batch."""
-        if self._paths or self.device.type == "cuda":  # these are prepared for one size of batch
+        if self._paths or self.device.type == "cuda" or self.precision == "int8":  # for one size of batch
             return self._call(self.noisy, self.draws)[0][:, :rows]
         return self._call(self.noisy[:rows], self.draws[:rows])[0]
 
     def shrink(self) -> None:
         """Halve the batch, after the device ran out of memory. The precision stays."""
         self._halve()
+        if self._worth_triton():
+            found = self._step_in(("triton", *forms_for(self.device, self._dtype)))
+            self._forms, self._step = found or (self._forms, self._step)
         self._prepare_what_fits()
 
-    def _members(self, *, fuse: bool) -> list[tuple[str, Member]] | None:
-        members, dtype = [], PRECISIONS[self.precision]
-        for network, profile in zip(self._networks, self._profiles, strict=True):
-            member = fast_paths.fastest_member(network, self._probe, profile.scores, dtype, fuse=fuse)
-            if member is None:
-                return None
-            members.append(member)
-        return members
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, self.precision)
+
+    def _step_in(self, forms: Sequence[str]) -> tuple[list[str], Step] | None:
+        """Each member in the first of these forms that gives its scores; None if a member has none."""
+        found = [member for each in self._originals if (member := each.first_that_agrees(forms, self._dtype))]
+        if len(found) < len(self._originals):
+            return None
+        return [form for form, _ in found], Step([member for _, member in found], self.panel, self.device)
 
     def _best_batch(self) -> int:
         activation = max(profile.largest_activation for profile in self._profiles)
@@ -103,9 +128,9 @@ class Engine:
             free, _ = torch.cuda.mem_get_info(self.device)
             return power_of_two(min(2**27 / activation, free / 2 / (8 * 4 * activation)))
         # 2 MiB of activations for each thread stay in the cache, unless the weights need a batch to repay
-        # their own trip from memory.
+        # their own trip from memory. Past 30 MB, glibc would fault each tensor in afresh.
         parameters = max(profile.parameters for profile in self._profiles)
-        return power_of_two(max(2**19 * torch.get_num_threads(), parameters / 3) / activation)
+        return power_of_two(max(2**19 * torch.get_num_threads(), min(parameters, 30e6 / 4)) / activation)
 
     def _halve(self) -> None:
         if self.batch == 1:
@@ -125,27 +150,43 @@ class Engine:
         self._call: Call = self._step
         self._paths: list[str] = []
         if self.device.type == "cpu":
-            # glibc hands large blocks back to the kernel, and faults them in again at the next layer, until
-            # it has seen a larger one freed.
-            torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+            keep_freed_memory()
         self.noisy = self._probe[torch.arange(self.batch, device=self.device) % len(self._probe)]
         self.draws = torch.zeros(self.batch, dtype=torch.float64, device=self.device)
+        if self.precision == "int8":
+            self._check_places()
         if self.panel.run_on_dissent:
             return
 
         if self._worth_compiling():
             with attempt("compiled"):
-                step = Step(
-                    [member for _, member in self._members(fuse=False) or []], self.panel, self.device
-                )
-                call = fast_paths.compiled(step, self.noisy, self.draws)
-                if self._compile or self._seconds(call) < self._seconds(self._call):
-                    self._adopt("compiled", call)
+                if found := self._step_in(forms_for(self.device, self._dtype, fuse=False)):
+                    call = fast_paths.compiled(found[1], self.noisy, self.draws)
+                    if self._compile or self._seconds(call) < self._seconds(self._call):
+                        self._adopt("compiled", call)
         if self.device.type == "cuda":
             with attempt("captured"):
                 self._adopt("captured", fast_paths.captured(self._call, self.noisy, self.draws))
 
+    def _check_places(self) -> None:
+        """Integers are exact, so a sample's place must not matter at all. Their coarseness would hide it."""
+        order = torch.arange(self.batch) % len(self._probe)
+        for member in self._step.members:
+            if not agrees(member(self.noisy), torch.cat([member(row[None]) for row in self._probe])[order]):
+                raise InputError(
+                    "In int8, this processor gives a sample other scores at another place in its batch, "
+                    "so the votes would not be alike. Use float32."
+                )
+
+    def _worth_triton(self) -> bool:
+        if self.device.type != "cuda" or self.precision == "float32" or "fused" not in self._forms:
+            return False
+        convolutions = sum(isinstance(layer, Fused) for layer in self._step.modules())
+        return self._samples * convolutions >= _REPAYS_TRITON if self._compile is None else self._compile
+
     def _worth_compiling(self) -> bool:
+        if {"triton", "quantised"} & set(self._forms):
+            return False
         if self._compile is not None:
             return self._compile
         batches = self._samples / self.batch
@@ -156,8 +197,10 @@ class Engine:
         # Other rows than it was built on: a path that had frozen its input must not pass.
         order = (torch.arange(self.batch, device=self.device) + len(self._paths) + 1) % len(self._probe)
         self.noisy.copy_(self._probe[order])
-        scores, dtype = call(self.noisy, self.draws)[1], PRECISIONS[self.precision]
-        if all(agrees(scores[j], self._profiles[j].scores[order], dtype) for j in self.panel.always_run):
+        scores = call(self.noisy, self.draws)[1]
+        if all(
+            agrees(scores[j], self._profiles[j].scores[order], self._dtype) for j in self.panel.always_run
+        ):
             self._call = call
             self._paths.append(name)
 

@@ -42,21 +42,24 @@ class Source:
         self._held: int | None = None
 
     def fill(self, out: Tensor, stream: Stream, start: int) -> None:
-        """Write the stream's rows from `start` on into `out`."""
+        """Write the stream's rows from `start` on into `out`, which is contiguous."""
         filled = 0
         while filled < len(out):
             block, offset = divmod(start + filled, self._rows)
             count = min(self._rows - offset, len(out) - filled)
-            out[filled : filled + count] = self._draw(stream, block)[offset : offset + count]
+            seed = (stream.key + _STRIDE * (4 * block + 2 * self._uniform + stream.pilot)) % 2**64
+            if count == self._rows:
+                self._draw(out[filled : filled + count], seed)
+            else:  # the rest of this block is likely to be wanted next
+                if seed != self._held:
+                    self._draw(self._block, seed)
+                    self._held = seed
+                out[filled : filled + count] = self._block[offset : offset + count]
             filled += count
 
-    def _draw(self, stream: Stream, block: int) -> Tensor:
-        seed = (stream.key + _STRIDE * (4 * block + 2 * self._uniform + stream.pilot)) % 2**64
-        if seed != self._held:
-            draw = self._block.uniform_ if self._uniform else self._block.normal_
-            draw(generator=self._generator.manual_seed(seed))
-            self._held = seed
-        return self._block
+    def _draw(self, block: Tensor, seed: int) -> None:
+        draw = block.uniform_ if self._uniform else block.normal_
+        draw(generator=self._generator.manual_seed(seed))
 
 
 def power_of_two(limit: float) -> int:

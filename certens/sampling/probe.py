@@ -12,7 +12,7 @@ from certens.sampling.isolation import own_randomness
 from certens.sampling.votes import Member
 
 # How far scores may stray from the plain float32 model's, as a share of the largest.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.15}
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.25}
 
 
 @dataclass(frozen=True)

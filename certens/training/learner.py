@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from certens.errors import InputError
 from certens.models import CifarResNet, Classifier
-from certens.sampling.engine import PRECISIONS
 from certens.sampling.isolation import own_randomness
 from certens.training.batches import Batches, augmented
 from certens.training.settings import TORCHVISION, TrainSettings, cifar_depth
@@ -45,7 +44,7 @@ class Learner:
         self._layout = torch.contiguous_format if narrow else torch.channels_last
         self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self._settings, self._member, self._device = settings, member, device
-        self._dtype = PRECISIONS[str(settings.precision)]
+        self._dtype = getattr(torch, str(settings.precision))
         self._optimizer = torch.optim.SGD(
             model.parameters(), momentum=0.9, nesterov=True, weight_decay=settings.weight_decay, foreach=True
         )

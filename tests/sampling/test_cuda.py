@@ -32,7 +32,7 @@ def resnet(seed=0):
     return model.eval()
 
 
-@pytest.mark.parametrize(("compile", "paths"), [(False, "folded, captured"), (True, "compiled, captured")])
+@pytest.mark.parametrize(("compile", "paths"), [(False, "fused, captured"), (True, "triton, captured")])
 def test_the_whole_ensemble_is_one_float16_graph(compile, paths):
     with Job([resnet(0), resnet(1)], IMAGES, Settings(sigma=0.25, compile=compile)).engine() as engine:
         engine.prepare(2000)
@@ -40,11 +40,20 @@ def test_the_whole_ensemble_is_one_float16_graph(compile, paths):
         assert paths in engine.description
 
 
-@pytest.mark.parametrize("precision", ["float16", "float32"])
-def test_votes_and_gradients_agree_with_the_cpu(precision):
+def test_a_model_that_is_no_resnet_is_compiled():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 64), nn.GELU(), nn.Linear(64, 10))
+    with Job([model], IMAGES, Settings(sigma=0.25, compile=True)).engine() as engine:
+        engine.prepare(2000)
+        assert "autocast, compiled, captured" in engine.description
+
+
+@pytest.mark.parametrize(
+    ("precision", "compile"), [("float16", False), ("float16", True), ("float32", False)]
+)
+def test_votes_and_gradients_agree_with_the_cpu(precision, compile):
     members, settings = [resnet(0), resnet(1)], {"sigma": 0.25, "n": 4000, "seed": 0}
     cpu = certens.certify(members, IMAGES[:1], device="cpu", **settings)
-    gpu = certens.certify(members, IMAGES[:1], precision=precision, **settings)
+    gpu = certens.certify(members, IMAGES[:1], precision=precision, compile=compile, **settings)
     for name, found in gpu.classifiers.items():
         assert (found.counts - cpu.classifiers[name].counts).abs().max() < 5 * math.sqrt(4000 / 2)
         assert found.gradient.norm() == pytest.approx(cpu.classifiers[name].gradient.norm(), rel=0.2)

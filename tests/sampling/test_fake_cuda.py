@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
+from certens.maths.panel import Panel
 from certens.maths.tally import Features
 from certens.maths.threats import Threat, resolve
 from certens.models import CifarResNet, Classifier
 from certens.sampling import folding
 from certens.sampling.engine import Engine
 from certens.sampling.sampler import Plan, Sampler
-from certens.sampling.votes import Member, Panel, Step
+from certens.sampling.votes import Member, Step
 
 CUDA = torch.device("cuda", 0)
 

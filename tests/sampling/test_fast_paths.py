@@ -1,4 +1,5 @@
 import copy
+import platform
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import certens
 from certens.certification.job import Job
 from certens.models import CifarResNet
 from certens.sampling import fast_paths, folding
+from certens.sampling.fused import Fused
+from certens.sampling.quantising import Quantised
 from certens.settings import Settings
 
 IMAGES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -95,8 +98,24 @@ def test_each_model_takes_the_fastest_form_that_gives_its_own_scores(name):
 
 
 def test_a_resnet_is_left_with_no_separate_norm_sum_or_relu():
-    fused = folding.fuse(folding.fold(unsettled(CifarResNet(14, width=4)), torch.float32), IMAGES)
+    fused = folding.fuse(
+        folding.fold(unsettled(CifarResNet(14, width=4)), torch.float32), IMAGES, torch.float32
+    )
     assert not any(word in fused.code for word in ("relu", "bn", "+", "iadd"))
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "tile"), [(4, 4, 4), (7, 7, 4), (14, 14, 5), (9, 5, 5), (6, 11, 4)]
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_winograd_tiles_give_the_convolution_of_float64(height, width, tile, bias):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(128, 130, 3, padding=1, bias=bias), torch.randn(3, 128, height, width)
+    addend = torch.randn(3, 130, height, width)
+    fused = Fused(layer, x.shape, True, torch.float32)
+    assert fused.winograd.tile == tile
+    truth = (layer.double()(x.double()) + addend).relu()
+    torch.testing.assert_close(fused(x, addend), truth.float(), rtol=0, atol=3e-5)
 
 
 def test_a_fast_path_that_changes_the_scores_is_not_used(monkeypatch):
@@ -141,3 +160,47 @@ def test_a_model_that_overflows_the_precision_asked_for_is_refused():
     model[1].weight.data *= 1e7
     with pytest.raises(certens.InputError, match=r"overflows.*float32"):
         certens.certify(model, IMAGES, 0.25, n=20, precision="float16")
+
+
+x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 processor")
+
+
+@x86
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name][1] == "fused" and name != "hooks"])
+def test_int8_keeps_close_to_the_scores_of_float32(name):
+    torch.manual_seed(0)
+    model = unsettled(MODELS[name][0]())
+    with Job([model], IMAGES, Settings(sigma=0.25, precision="int8")).engine() as engine:
+        engine.prepare(4)
+        fresh = torch.rand_like(engine.noisy) + 0.25 * torch.randn_like(engine.noisy)
+        scores = engine._call(fresh, engine.draws)[1][0]
+    assert 1e-5 < (scores - model(fresh)).abs().max() / scores.abs().max() < 0.06
+
+
+@x86
+def test_the_int8_classifier_depends_neither_on_the_inputs_nor_on_the_batch():
+    def scores(examples, batch):
+        with Job([model], examples, Settings(sigma=0.25, precision="int8")).engine() as engine:
+            return torch.cat([engine._step(part, None)[1][0] for part in IMAGES.split(batch)])
+
+    model = unsettled(CifarResNet(14, width=8))
+    torch.testing.assert_close(scores(IMAGES, 4), scores(1 - IMAGES[:1] / 4, 1), rtol=1e-5, atol=0)
+
+
+@x86
+def test_an_int8_kernel_whose_results_depend_on_the_place_in_the_batch_is_refused(monkeypatch):
+    def uneven(self, x, addend=None):
+        result = forward(self, x, addend)
+        result[20:] += 1
+        return result
+
+    forward = Quantised.forward
+    monkeypatch.setattr(Quantised, "forward", uneven)
+    with pytest.raises(certens.InputError, match="another place in its batch"):
+        certens.certify(unsettled(CifarResNet(8, width=4)), IMAGES, 0.25, n=20, precision="int8")
+
+
+@pytest.mark.parametrize("name", ["no convolution", "a branch on the data", "hooks"])
+def test_int8_is_refused_where_it_would_be_float32_by_another_name(name):
+    with pytest.raises(certens.InputError, match="int8 is for convolutional networks"):
+        certens.certify(MODELS[name][0](), IMAGES, 0.25, n=20, precision="int8")

@@ -1,0 +1,81 @@
+"""A model as a graph of its layers, and the edits that the fast paths make to it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+
+def trace(model: nn.Module) -> fx.GraphModule:
+    """The graph shares `model`'s layers."""
+    root = nn.Sequential(model)  # so that the model's own hooks and default arguments are traced too
+    return fx.GraphModule(root, _Tracer().trace(root))
+
+
+def measure(traced: fx.GraphModule, batch: Tensor, of: Callable[[Tensor], Any]) -> dict[fx.Node, Any]:
+    """A function of every tensor that the graph makes from this batch."""
+    found = {}
+
+    class Watcher(fx.Interpreter):
+        def run_node(self, n: fx.Node) -> Any:
+            result = super().run_node(n)
+            if isinstance(result, Tensor):
+                found[n] = of(result)
+            return result
+
+    Watcher(traced).run(batch.clone())
+    return found
+
+
+def layers(traced: fx.GraphModule, kind: type) -> dict[fx.Node, Any]:
+    """The calls of layers of exactly this type, in their order."""
+    return {node: layer for node in traced.graph.nodes if type(layer := layer_of(traced, node)) is kind}
+
+
+def layer_of(traced: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
+    """The layer that the node calls, unless a hook could change what that does."""
+    if node is None or node.op != "call_module":
+        return None
+    layer = traced.get_submodule(str(node.target))
+    return None if layer._forward_hooks or layer._forward_pre_hooks else layer
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def swap_in(
+    traced: fx.GraphModule, chain: list[fx.Node], layer: nn.Module, addend: fx.Node | None = None
+) -> fx.Node:
+    """Replace a chain of nodes by one call of `layer`, made as soon as its inputs exist."""
+    name = f"rewritten_{chain[0].name}"
+    traced.add_submodule(name, layer)
+    with traced.graph.inserting_before(chain[1] if addend is not None and addend > chain[0] else chain[0]):
+        call = traced.graph.call_module(name, (chain[0].all_input_nodes[0], *([addend] if addend else [])))
+    chain[-1].replace_all_uses_with(call)
+    for node in reversed(chain):
+        traced.graph.erase_node(node)
+    return call
+
+
+def finish(traced: fx.GraphModule) -> fx.GraphModule:
+    traced.recompile()
+    return traced.eval()
+
+
+class _Proxy(fx.Proxy):
+    """torch.fx records `x += y` as `x + y`, which hides the change from every other name for `x`."""
+
+
+def _in_place(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: self.tracer.create_proxy("call_function", operation, (self, other), {})
+
+
+for _name in ("iadd", "isub", "imul", "itruediv"):
+    setattr(_Proxy, f"__{_name}__", _in_place(getattr(operator, _name)))
+
+
+class _Tracer(fx.Tracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)

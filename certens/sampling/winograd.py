@@ -1,0 +1,51 @@
+"""3×3 convolutions by the minimal filtering of Lavin and Gray 2016, which needs a quarter of the products.
+
+oneDNN's direct convolutions already run at a CPU's arithmetic limit, so only fewer products can beat them.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_FEWEST_CHANNELS = 128  # with fewer, the transforms cost what the products save
+_POINTS = (0, 1, -1, 0.5, -2, 2)  # these keep the error near 1e-6. Larger tiles would need worse ones.
+
+
+class Winograd(nn.Module):
+    """A convolution and its bias, on tiles of 4×4 or 5×5 pixels, as three matrix products."""
+
+    @staticmethod
+    def suits(layer: nn.Conv2d, height: int, width: int) -> bool:
+        geometry = layer.kernel_size, layer.padding, layer.stride, layer.dilation, layer.groups
+        wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
+        return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and wide and min(height, width) >= 4
+
+    def __init__(self, weight: Tensor, height: int, width: int) -> None:
+        super().__init__()
+        self.tile = min(4, 5, key=lambda m: (m + 2) ** 2 * math.ceil(height / m) * math.ceil(width / m))
+        points = torch.tensor(_POINTS[: self.tile + 1], dtype=torch.float64)
+
+        def values(terms: int) -> Tensor:
+            """Takes a polynomial in two variables to its values at pairs of the points and infinity."""
+            line = torch.cat([torch.vander(points, terms, increasing=True), torch.eye(terms)[-1:]])
+            return torch.kron(line, line)
+
+        self.before = values(self.tile + 2).inverse().T.float().contiguous()
+        self.after = values(self.tile).T.float().contiguous()
+        taps = weight.permute(2, 3, 1, 0)
+        self.weight = (values(3).float() @ taps.reshape(9, -1)).view(-1, *taps.shape[2:])
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        (height, width), m = x.shape[2:], self.tile
+        padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
+        grid = padded.unfold(1, m + 2, m).unfold(2, m + 2, m).movedim(3, -1)
+        windows = grid.reshape(-1, (m + 2) ** 2, grid.shape[-1])  # (tiles, pixels, channels)
+        spread = torch.bmm(self.before.expand(len(windows), -1, -1), windows)
+        products = torch.bmm(spread.transpose(0, 1), self.weight)
+        if bias is not None:
+            products[m + 3] += bias  # the point (1, 1) adds to every pixel of the tile alike
+        tiles = torch.bmm(self.after.expand(len(windows), -1, -1), products.transpose(0, 1))
+        pixels = tiles.view(*grid.shape[:3], m, m, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return pixels[:, :height, :width].contiguous().permute(0, 3, 1, 2)
