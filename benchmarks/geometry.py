@@ -1,25 +1,12 @@
-"""Time `certens.geometry`, and its best weights beside one SciPy linear program per input and class."""
-
-import time
-from collections.abc import Callable
-from typing import Any
+"""`certens.geometry`, and its best weights beside one SciPy linear program for each input and class."""
 
 import numpy as np
 from scipy import optimize
 
+from benchmarks.timing import timed
 from certens import geometry
-from certens.maths.regimes import gaps
 
 PEER_INPUTS = 100
-
-
-def timed(task: str, work: Callable[[], Any], target: str = "") -> tuple[Any, float]:
-    """Run `work` once, and print its row of the table."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    result = work()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print(f"| {task} | {wall:.3f} | {cpu:.3f} | {target} |", flush=True)
-    return result, wall
 
 
 def best_gap_by_linprog(scores: np.ndarray) -> float:
@@ -39,42 +26,22 @@ def best_gap_by_linprog(scores: np.ndarray) -> float:
     return max(-result.fun for result in results)
 
 
-def main() -> None:
+def rows():
     generator = np.random.default_rng(0)
-    print("| task | seconds | CPU seconds | target |\n|---|---|---|---|")
     million = generator.dirichlet(np.ones(10), (1_000_000, 5))
-    timed("regimes: 1,000,000 inputs, 5 members, 10 classes", lambda: geometry.regimes(million), "2 s")
+    seconds = timed(lambda: geometry.regimes(million))
+    yield "regimes of a million inputs, with 5 members and 10 classes", f"{seconds:.1f} s"
 
-    scores = million[:10_000]
-    weights, ours = timed("best weights: 10,000 such inputs", lambda: geometry.best_weights(scores), "10 s")
-    expected, theirs = timed(
-        f"the same by `scipy.optimize.linprog`: {PEER_INPUTS} inputs",
-        lambda: [best_gap_by_linprog(each) for each in scores[:PEER_INPUTS]],
-    )
-    wide = generator.dirichlet(np.ones(1000), (1000, 5))
-    timed("best weights: 1,000 inputs, 5 members, 1,000 classes", lambda: geometry.best_weights(wide))
-
-    logits, gradients = generator.standard_normal(1000), generator.standard_normal((1000, 3072))
-    timed(
-        "class-wise ℓ2 radius, sets included: 1,000 classes, 3,072 dimensions",
-        lambda: geometry.certificate(logits, class_sets=[geometry.Polytope(g) for g in gradients]).radius(2),
-        "1 s",
-    )
+    ours = timed(lambda: geometry.best_weights(million[:10_000]))
+    theirs = timed(lambda: [best_gap_by_linprog(each) for each in million[:PEER_INPUTS]]) / PEER_INPUTS
+    yield "the best weights for 10,000 such inputs", f"{ours:.2f} s, {theirs * 10_000 / ours:,.0f}× `linprog`"
 
     counts = generator.multinomial(10_000, generator.dirichlet([2.0] + [0.1] * 9, (10_000, 5)))
-    labels = np.zeros(10_000, dtype=int)
-    for name, radius in (("average radius", None), ("accuracy at 0.1", 0.1)):
-        timed(
-            f"one set of weights, {name}: 10,000 inputs, 5 members",
-            lambda r=radius: geometry.choose_weights(counts, labels, sigma=0.25, alpha=0.001, radius=r),
-        )
+    seconds = timed(lambda: geometry.choose_weights(counts, np.zeros(10_000, int), sigma=0.25, alpha=0.001))
+    yield "one set of weights for them all", f"{seconds:.1f} s"
 
-    reached = gaps(np.einsum("im,imc->ic", weights.numpy(), scores))[:PEER_INPUTS]
-    print(
-        f"\nPer input, best weights are {theirs / PEER_INPUTS / (ours / len(scores)):,.0f} times as fast as "
-        f"linprog, and the gaps differ by at most {np.abs(reached - expected).max():.0e}."
+    logits, gradients = generator.standard_normal(1000), generator.standard_normal((1000, 3072))
+    seconds = timed(
+        lambda: geometry.certificate(logits, class_sets=[geometry.Polytope(g) for g in gradients]).radius(2)
     )
-
-
-if __name__ == "__main__":
-    main()
+    yield "a class-wise ℓ2 radius, with 1,000 classes and 3,072 dimensions", f"{seconds:.2f} s"

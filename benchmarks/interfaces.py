@@ -1,14 +1,10 @@
-"""What users wait for: each order, early stopping, the monitor, the command line and the reference script.
+"""What users wait for, with a trained CIFAR-10 checkpoint: these costs depend on how often a model misses.
 
-    python -m benchmarks.interfaces CHECKPOINT DATA.npz [PART ...]
-
-It takes a trained CIFAR-10 checkpoint, as these costs depend on how often the model misses.
+Each part yields pairs of a case and its figure.
 """
 
-import argparse
-import subprocess
-import sys
 import tempfile
+import time
 from itertools import count
 from pathlib import Path
 
@@ -16,112 +12,130 @@ import torch
 
 import certens
 from benchmarks import textbook
-from benchmarks.throughput import SIGMA, timed
+from benchmarks.throughput import SIGMA
+from benchmarks.timing import cold, timed
 from certens.data import open_dataset
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THREATS = ["l2", "l1", "linf", "l2:red"]
 
 
-def load(options, inputs):
+def _load(options, inputs):
     dataset = open_dataset(options.data)
     images = torch.stack(list(dataset.images(range(inputs))))
-    return certens.load_model(options.checkpoint).to(DEVICE), images, dataset.labels[:inputs]
-
-
-def seconds(work):
-    return timed(work, DEVICE)
-
-
-def loop_seconds(model, images, samples):
-    """What the loop takes for this many samples at its default batch, from 2,000 on each of three inputs."""
-    taken = seconds(lambda: [textbook.certify(model, x.to(DEVICE), SIGMA, n=2000) for x in images[:3]])
-    return taken / (3 * 2100) * samples
+    return certens.load_model(options.checkpoint).to(options.device), images, dataset.labels[:inputs]
 
 
 def orders(options):
-    """The same input at each order in turn, twice; the faster time counts."""
-    model, images, _ = load(options, 1)
-    times = {order: [] for order in range(3)}
-    for order in [0, 1, 2, 2, 1, 0]:
-        settings = {"n": options.n, "seed": 0, "order": order, "threats": THREATS}
-        times[order].append(seconds(lambda s=settings: certens.certify(model, images, SIGMA, **s)))
-    zeroth, first, second = map(min, times.values())
+    """The same job at each order in turn, twice; the faster time counts."""
+    inputs, n = (1, 30_000) if options.device == "cpu" else (50, 100_000)
+    model, images, _ = _load(options, inputs)
+
+    def seconds(order, inputs=inputs):
+        settings = {"n": n, "seed": 0, "order": order, "threats": THREATS, "device": options.device}
+        return timed(lambda: certens.certify(model, images[:inputs], SIGMA, **settings))
+
+    times = [seconds(order) for order in (0, 1, 1, 0)]
+    zeroth, first = min(times[::3]), min(times[1:3])
     yield (
-        f"order 1 with four threats, n={options.n:,}",
-        f"{first / zeroth - 1:+.1%} on order 0 ({zeroth:.1f} s)",
+        f"order 1 with four threats, {inputs} × {n:,}",
+        f"{first / zeroth - 1:+.1%} on order 0's {zeroth:.1f} s",
     )
-    yield "order 2", f"{second / first - 1:+.1%} on order 1"
+    fewer = -(-inputs // 10)
+    second = min(seconds(2, fewer) for _ in range(2))
+    yield (
+        f"order 2 with them, {fewer} × {n:,}",
+        f"{second / fewer / (first / inputs):.2f}× order 1's time an input",
+    )
 
 
 def stopping(options):
-    model, images, labels = load(options, 48)
-    loop, radii, found = loop_seconds(model, images, 48 * 100_100), [0.25, 0.5, 0.75], []
-    taken = seconds(lambda: found.append(certens.certify(model, images, SIGMA, seed=0, radii=radii)))
-    correct = found[0].prediction.numpy() == labels
-    table = ", ".join(f"{(correct & (found[0].radius['l2'].numpy() >= r)).mean():.1%}" for r in radii)
-    yield f"48 inputs at three radii ({table})", f"{taken:.0f} s, {loop / taken:.0f}× sooner than the loop"
+    inputs, radii, found = 48 if options.device == "cpu" else 500, [0.25, 0.5, 0.75], []
+    model, images, labels = _load(options, inputs)
+    x, n = images[0].to(options.device), 2000 if options.device == "cpu" else 100_000
+    loop = min(timed(lambda: textbook.certify(model, x, SIGMA, n=n)) for _ in range(2)) / (n + 100)
+    settings = {"seed": 0, "radii": radii, "device": options.device}
+    taken = timed(lambda: found.append(certens.certify(model, images, SIGMA, **settings)))
+    table = _accuracy(found[0], labels, radii)
+    sooner = loop * inputs * 100_100 / taken
+    yield (
+        f"{inputs} inputs, stopping at three radii ({table})",
+        f"{taken:.1f} s, {sooner:.0f}× the loop's pace",
+    )
 
 
 def monitor(options):
-    model, images, labels = load(options, 500)
+    model, images, labels = _load(options, 500)
     watch, found = certens.Monitor(model, (images, torch.from_numpy(labels)), sigma=SIGMA), {}
-    taken = seconds(lambda: found.update(watch()))
+    taken = min(timed(lambda: found.update(watch())) for _ in range(1 if options.device == "cpu" else 2))
     samples = next(value for name, value in found.items() if name.endswith("samples"))
     yield "the monitor at its defaults", f"{taken:.1f} s, {samples / taken:,.0f} samples/s"
 
 
+def precisions(options):
+    """The same noise at each precision, stopping early so that enough inputs fit in the time."""
+    model, images, labels = _load(options, 1000)
+    lower = ["float16", "bfloat16"] if options.device != "cpu" else ["int8"] + ["bfloat16"] * _has_bfloat16()
+    radii, rates = [0, 0.25, 0.5], {}
+    for precision in ["float32", *lower]:
+        settings = {"n": 1000, "n0": 32, "radii": radii, "precision": precision, "device": options.device}
+        start = time.perf_counter()
+        found = certens.certify(model, images, SIGMA, seed=0, **settings)
+        rates[precision] = int((found.samples + 32).sum()) / (time.perf_counter() - start)
+        speed = f"{rates[precision]:,.0f} samples/s, {rates[precision] / rates['float32']:.2f}×"
+        yield (
+            f"{precision}, 1,000 inputs at the radii 0, 0.25, 0.5",
+            f"{speed}; {_accuracy(found, labels, radii)}",
+        )
+
+
+def _has_bfloat16():
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _accuracy(result, labels, radii):
+    correct = result.prediction.numpy() == labels
+    return ", ".join(f"{(correct & (result.radius['l2'].numpy() >= r)).mean():.1%}" for r in radii)
+
+
 def commands(options):
+    """From a cold start, through each interface."""
+    checkpoint, data, on_cpu = options.checkpoint, options.data, options.device == "cpu"
     with tempfile.TemporaryDirectory() as folder:
         fresh = (f"{folder}/{number}" for number in count())
-        script = str(Path(__file__).parents[1] / "scripts" / "certify.py")
-
-        def cold(arguments, repeats):
-            def run():
-                subprocess.run([sys.executable, *map(str, arguments())], check=True, capture_output=True)
-
-            return min(seconds(run) for _ in range(repeats))
-
-        def command(inputs, n):
-            files = [options.checkpoint, "--data", options.data, "--out", next(fresh)]
-            return ["-m", "certens", "certify", *files, "--sigma", SIGMA, "--n", n, "--limit", inputs]
-
-        def reference(inputs, n):
-            return [script, options.data, options.checkpoint, SIGMA, next(fresh), "--N", n, "--max", inputs]
 
         def python(inputs, n):
-            model = f"certens.load_model({options.checkpoint!r})"
-            images = f"numpy.load({options.data!r})['images'][:{inputs}]"
-            return ["-c", f"import certens, numpy; certens.certify({model}, {images}, {SIGMA}, n={n})"]
-
-        yield "`certens --help`", f"{cold(lambda: ['-m', 'certens', '--help'], 5):.2f} s"
-        yield "`certens certify --help`", f"{cold(lambda: ['-m', 'certens', 'certify', '--help'], 5):.2f} s"
-        imports = cold(lambda: ["-c", "import torch, torchvision"], 3)
-        yield "importing torch and torchvision", f"{imports:.1f} s"
-        for name, make in (("Python", python), ("command", command), ("reference script", reference)):
-            small, large = cold(lambda m=make: m(1, 1000), 3), cold(lambda m=make: m(200, 100), 1)
-            yield (
-                f"{name}, one input at n=1,000, cold",
-                f"{small:.1f} s, {small - imports:+.1f} s on the imports",
+            arguments = (
+                f"certens.load_model({checkpoint!r}), images, {SIGMA}, n={n}, device={options.device!r}"
             )
-            yield f"{name}, 200 inputs at n=100, cold", f"{large:.1f} s, {200 * 200 / large:,.0f} samples/s"
+            images = f"numpy.load({data!r})['images'][:{inputs}].transpose(0, 3, 1, 2)"
+            return "-c", f"import certens, numpy; images = {images}; certens.certify({arguments})"
 
+        def command(inputs, n):
+            files = checkpoint, "--data", data, "--out", next(fresh), "--device", options.device
+            return "-m", "certens", "certify", *files, "--sigma", SIGMA, "--n", n, "--limit", inputs
 
-PARTS = {part.__name__: part for part in (orders, stopping, monitor, commands)}
+        def script(inputs, n):
+            path = Path(__file__).parents[1] / "scripts" / "certify.py"
+            return path, data, checkpoint, SIGMA, next(fresh), "--N", n, "--max", inputs
 
+        def best(arguments):
+            return min(cold(*arguments()) for _ in range(3 if on_cpu else 1))
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkpoint")
-    parser.add_argument("data")
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--n", type=int, default=100_000, help="for timing the orders")
-    options = parser.parse_args()
-    print("| case | time |\n|---|---|")
-    for name in options.parts or PARTS:
-        for case, figure in PARTS[name](options):
-            print(f"| {case} | {figure} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        yield "`certens --help`", f"{best(lambda: ('-m', 'certens', '--help'))[0]:.2f} s"
+        yield "`certens certify --help`", f"{best(lambda: ('-m', 'certens', 'certify', '--help'))[0]:.2f} s"
+        imports, _ = best(lambda: ("-c", "import torch, torchvision"))
+        yield "importing torch and torchvision", f"{imports:.1f} s"
+        inputs, n = (2000, 20) if on_cpu else (200, 100_000)
+        for name, make in (
+            ("Python", python),
+            ("`certens certify`", command),
+            ("`scripts/certify.py`", script),
+        ):
+            seconds, peak = best(lambda make=make: make(1, 1000))
+            yield (
+                f"{name}, 1 × 1,000",
+                f"{seconds:.1f} s, {seconds - imports:+.1f} s on the imports, {peak:.2f} GB",
+            )
+            seconds, peak = cold(*make(inputs, n))
+            rate = inputs * (n + 100) / seconds
+            yield f"{name}, {inputs:,} × {n:,}", f"{seconds:.1f} s, {rate:,.0f} samples/s, {peak:.2f} GB"

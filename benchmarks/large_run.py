@@ -1,23 +1,27 @@
 """The commands that read a run, on one of 50,000 inputs, 3 members and 1,000 classes, stored by 500 shards.
 
-    python benchmarks/large_run.py [--inputs 50000] [--solved 5000] [--voted 100]
-
-The tallies are made up, but a classifier could have given them. Its votes fall on at most `--voted` classes
-(1000 fills them all). The resume is the real command, on real models, with one input left to sample. `solve`
-takes a run of `--solved` inputs, and `verify` checks the witnesses that it finds. Each command starts cold.
+The tallies are made up, but a classifier could have given them. The resume is the real command, on real
+models, with one input left to sample. Each command starts cold.
 """
 
-import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
-SCRIPT = Path(__file__).resolve()
+import numpy as np
+import torch
+
+from benchmarks.timing import cold
+from certens.cli.flags import parse
+from certens.maths.certificates import solve
+from certens.maths.normal import largest_gradient
+from certens.maths.tally import Summary
+from certens.runs.records import Records
+from certens.runs.runner import attempt
+from certens.runs.settings import RunSettings
+
 CLASSES, MEMBERS, EACH_SHARD, SAMPLES = 1000, 3, 100, 100_000
 CERTIFY = [
     "certify",
@@ -27,49 +31,28 @@ CERTIFY = [
 ]
 
 
-def rows(inputs: int = 50_000, solved: int = 5_000, voted: int = 100) -> Iterator[tuple[str, str]]:
-    """Each case and its figure. The two sizes are multiples of 100, and 0 leaves those cases out."""
-    if inputs:
-        with tempfile.TemporaryDirectory() as folder:
-            size, saving = step(folder, "make", inputs, voted, inputs - 1).splitlines()
-            yield f"records of {inputs:,} inputs", size
-            yield "saving an input", saving
-            yield f"status, {inputs:,} inputs", step(folder, "measure", "status", "run")
-            yield f"report from the records, {inputs:,} inputs", step(folder, "measure", "report", "run")
-            yield f"resume, {inputs:,} inputs", step(folder, "measure", *CERTIFY)
-            yield f"report, {inputs:,} inputs", step(folder, "measure", "report", "run")
-    if solved:
-        with tempfile.TemporaryDirectory() as folder:
-            step(folder, "make", solved, voted, solved)
-            yield f"solve, {solved:,} inputs", step(folder, "measure", "solve", "run", "--out", "solved")
-            yield f"verify, {solved:,} inputs", step(folder, "measure", "verify", "solved")
+def rows(inputs=50_000, solved=5_000, voted=100):
+    """The sizes are multiples of 100. Each classifier's votes fall on `voted` classes."""
+
+    def command(*arguments):
+        return "{:.1f} s, {:.2f} GB".format(*cold("-m", "certens", *arguments))
+
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        size, saving = make(inputs, voted, inputs - 1)
+        yield f"the records of {inputs:,} inputs", size
+        yield "saving an input", saving
+        yield "`status`", command("status", "run")
+        yield "`report` while the run is unfinished", command("report", "run")
+        yield "resuming it, with the tables", command(*CERTIFY)
+        yield "`report` after that", command("report", "run")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        make(solved, voted, solved)
+        yield f"`solve` on {solved:,} such inputs", command("solve", "run", "--out", "solved")
+        yield "`verify` on those", command("verify", "solved")
 
 
-def step(folder: str, *arguments: object) -> str:
-    """What `make` or `measure` prints, in a new process: a child's peak memory starts at its parent's."""
-    return subprocess.run(
-        [sys.executable, SCRIPT, "--step", *map(str, arguments)],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(SCRIPT.parents[1])},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    ).stdout.strip()
-
-
-def make(inputs: int, voted: int, done: int) -> None:
+def make(inputs, voted, done):
     """Write the models, the data and the first `done` inputs of their run into the working folder."""
-    import numpy as np
-    import torch
-
-    from certens.cli.flags import parse
-    from certens.maths.certificates import solve
-    from certens.maths.normal import largest_gradient
-    from certens.maths.tally import Summary
-    from certens.runs.records import Records
-    from certens.runs.runner import attempt
-    from certens.runs.settings import RunSettings
-
     random = np.random.default_rng(0)
     torch.manual_seed(0)
     Path("tiny.py").write_text(f"import torch\ndef model(): return torch.nn.Linear(4, {CLASSES})\n")
@@ -121,38 +104,5 @@ def make(inputs: int, voted: int, done: int) -> None:
         summary = tallies(index)
         predicted = np.where(found.prediction[: len(index)] < 0, -1, summary.top)
         run.appender()(Records(summary, replace(found, prediction=predicted), labels[index], seconds))
-    print(f"{run.size() / 1e6:,.0f} MB in {shards} shards, with votes for {voted} classes")
-    print(f"{first:.2f} ms at the start, {saving():.2f} ms at the end")
-
-
-def measure(arguments: list[str]) -> None:
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        child = subprocess.Popen([sys.executable, "-m", "certens", *arguments], stdout=log, stderr=log)
-        _, status, usage = os.wait4(child.pid, 0)
-        wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-        if status:
-            log.seek(0)
-            sys.exit(log.read().decode())
-    print(f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 2**20:.2f} GiB")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--inputs", type=int, default=50_000, help="a multiple of 100")
-    parser.add_argument("--solved", type=int, default=5_000, help="a multiple of 100")
-    parser.add_argument("--voted", type=int, default=100)
-    parser.add_argument("--step", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    match options.step:
-        case ["make", *sizes]:
-            make(*map(int, sizes))
-        case ["measure", *arguments]:
-            measure(arguments)
-        case _:
-            for case, figure in rows(options.inputs, options.solved, options.voted):
-                print(f"{case:40}{figure}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    size = f"{run.size() / 1e6:,.0f} MB in {shards} shards"
+    return size, f"{first:.2f} ms at the start, {saving():.2f} ms at the end"

@@ -1,14 +1,12 @@
-"""First-order radii a second, beside one SciPy minimisation of the same dual at one distance.
+"""First-order radii a second, beside one SciPy minimisation of the same dual at one distance."""
 
-python -m benchmarks.solver
-"""
-
-import time
+from functools import partial
 
 import numpy as np
 from scipy import optimize, stats
 
 import certens
+from benchmarks.timing import timed
 
 
 def problems(count, smallest_miss):
@@ -32,22 +30,15 @@ def scipy_dual(q, a, g):
     return optimize.minimize(dual, np.full(3, r * r / 2 - 1), method="L-BFGS-B", bounds=[(-30, 30)] * 3).fun
 
 
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
+def rows():
+    def seconds(function, arguments):
+        return timed(partial(function, *arguments))
 
-
-def main():
     certens.first_order_radius(*problems(100, 1e-5))
     singles = list(zip(*problems(200, 1e-5), strict=True))
-    peer = np.mean([seconds(scipy_dual, *case) for case in singles[:30]])
+    peer = np.mean([seconds(scipy_dual, case) for case in singles[:30]])
     for smallest in (1e-5, 1e-9):
-        rate = 10_000 / seconds(certens.first_order_radius, *problems(10_000, smallest))
-        print(f"10,000 radii, q from {smallest:g}: {rate:,.0f} a second, {rate * peer:.0f}× SciPy's minimum")
-    times = 1000 * np.array([seconds(certens.first_order_radius, *case) for case in singles])
-    print(f"one radius: median {np.median(times):.1f} ms, 99th percentile {np.percentile(times, 99):.1f} ms")
-
-
-if __name__ == "__main__":
-    main()
+        rate = 10_000 / seconds(certens.first_order_radius, problems(10_000, smallest))
+        yield f"10,000 radii, `q` from {smallest:g}", f"{rate:,.0f} a second, {rate * peer:.0f}× SciPy"
+    times = 1000 * np.array([seconds(certens.first_order_radius, case) for case in singles])
+    yield "one radius", f"median {np.median(times):.1f} ms, 99th percentile {np.percentile(times, 99):.1f} ms"
