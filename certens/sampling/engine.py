@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from certens.errors import InputError
 from certens.maths.panel import Panel
 from certens.sampling import fast_paths
-from certens.sampling.fast_paths import Call, Original, attempt, forms_for
+from certens.sampling.fast_paths import Call, attempt
+from certens.sampling.forms import Formed, Original, forms_for, unsuited
 from certens.sampling.fused import Fused
 from certens.sampling.isolation import private_copy
 from certens.sampling.noise import power_of_two
@@ -69,26 +71,24 @@ class Engine:
         self.precision = settings.precision or ("float16" if self.device.type == "cuda" else "float32")
         if self.precision == "int8" and self.device.type != "cpu":
             raise InputError("int8 runs only on a CPU. Give the device cpu, or leave the precision out.")
-        found = self._step_in(forms_for(self.device, self._dtype))
+        found = self._in_forms(forms_for(self.device, self._dtype))
         if found is None and settings.precision is None:
             self.precision = "float32"
-            found = self._step_in(forms_for(self.device, self._dtype))
+            found = self._in_forms(forms_for(self.device, self._dtype))
         if found is None:
-            raise InputError(
-                "int8 is for convolutional networks that torch.fx can trace, on images in [0, 1] and an x86 "
-                "processor. A model here is not one, or its scores stray too far. Use float32."
-                if self.precision == "int8"
-                else f"A model overflows or gives other scores in {self.precision}. Use float32."
-            )
-        self._forms, self._step = found
+            raise unsuited(self._dtype)
+        self._members = found
         self.batch = min(self._best_batch(), settings.batch_size or _LARGEST_BATCH, _LARGEST_BATCH)
 
     def prepare(self, samples: int) -> None:
         """Get ready for a job of about this many samples."""
         self._samples, self.batch = samples, min(self.batch, power_of_two(2 * samples))
         if self._worth_triton():
-            found = self._step_in(("triton", *forms_for(self.device, self._dtype)))
-            self._forms, self._step = found or (self._forms, self._step)
+            with suppress(torch.OutOfMemoryError):
+                pairs = zip(self._originals, self._members, strict=True)
+                self._members = [
+                    each.first_that_agrees(["triton"], self._dtype) or now for each, now in pairs
+                ]
         self._prepare_what_fits()
 
     @property
@@ -105,21 +105,23 @@ class Engine:
     def shrink(self) -> None:
         """Halve the batch, after the device ran out of memory. The precision stays."""
         self._halve()
-        if self._worth_triton():
-            found = self._step_in(("triton", *forms_for(self.device, self._dtype)))
-            self._forms, self._step = found or (self._forms, self._step)
         self._prepare_what_fits()
 
     @property
     def _dtype(self) -> torch.dtype:
         return getattr(torch, self.precision)
 
-    def _step_in(self, forms: Sequence[str]) -> tuple[list[str], Step] | None:
+    @property
+    def _forms(self) -> list[str]:
+        return [member.form for member in self._members]
+
+    def _in_forms(self, forms: Sequence[str]) -> list[Formed] | None:
         """Each member in the first of these forms that gives its scores; None if a member has none."""
         found = [member for each in self._originals if (member := each.first_that_agrees(forms, self._dtype))]
-        if len(found) < len(self._originals):
-            return None
-        return [form for form, _ in found], Step([member for _, member in found], self.panel, self.device)
+        return found if len(found) == len(self._originals) else None
+
+    def _step(self, members: list[Formed]) -> Step:
+        return Step([member.module for member in members], self.panel, self.device)
 
     def _best_batch(self) -> int:
         activation = max(profile.largest_activation for profile in self._profiles)
@@ -147,41 +149,33 @@ class Engine:
                 self._halve()
 
     def _prepare(self) -> None:
-        self._call: Call = self._step
+        self._call: Call = self._step(self._members)  # which frees an earlier graph
         self._paths: list[str] = []
         if self.device.type == "cpu":
             keep_freed_memory()
         self.noisy = self._probe[torch.arange(self.batch, device=self.device) % len(self._probe)]
         self.draws = torch.zeros(self.batch, dtype=torch.float64, device=self.device)
-        if self.precision == "int8":
-            self._check_places()
+        pairs = zip(self._originals, self._members, strict=True)
+        self._members = [each.confirmed(member, self.noisy, self._dtype) for each, member in pairs]
+        self._call = self._step(self._members)
         if self.panel.run_on_dissent:
             return
 
         if self._worth_compiling():
             with attempt("compiled"):
-                if found := self._step_in(forms_for(self.device, self._dtype, fuse=False)):
-                    call = fast_paths.compiled(found[1], self.noisy, self.draws)
+                if found := self._in_forms(forms_for(self.device, self._dtype, fuse=False)):
+                    call = fast_paths.compiled(self._step(found), self.noisy, self.draws)
                     if self._compile or self._seconds(call) < self._seconds(self._call):
                         self._adopt("compiled", call)
         if self.device.type == "cuda":
             with attempt("captured"):
                 self._adopt("captured", fast_paths.captured(self._call, self.noisy, self.draws))
 
-    def _check_places(self) -> None:
-        """Integers are exact, so a sample's place must not matter at all. Their coarseness would hide it."""
-        order = torch.arange(self.batch) % len(self._probe)
-        for member in self._step.members:
-            if not agrees(member(self.noisy), torch.cat([member(row[None]) for row in self._probe])[order]):
-                raise InputError(
-                    "In int8, this processor gives a sample other scores at another place in its batch, "
-                    "so the votes would not be alike. Use float32."
-                )
-
     def _worth_triton(self) -> bool:
         if self.device.type != "cuda" or self.precision == "float32" or "fused" not in self._forms:
             return False
-        convolutions = sum(isinstance(layer, Fused) for layer in self._step.modules())
+        layers = self._step(self._members).modules()
+        convolutions = sum(isinstance(layer, Fused) for layer in layers)
         return self._samples * convolutions >= _REPAYS_TRITON if self._compile is None else self._compile
 
     def _worth_compiling(self) -> bool:

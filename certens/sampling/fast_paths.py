@@ -1,68 +1,16 @@
-"""Faster forms of a member and of the whole step. None is trusted before it agrees with the plain model."""
+"""Faster forms of the whole step. The engine trusts none before it agrees with the plain models."""
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from certens.sampling import folding, quantising
-from certens.sampling.probe import agrees
-from certens.sampling.votes import Member
-
 Call = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _log = logging.getLogger(__name__)
-
-
-def forms_for(device: torch.device, dtype: torch.dtype, *, fuse: bool = True) -> tuple[str, ...]:
-    """The forms that need no compiler, fastest first."""
-    if dtype == torch.int8:
-        return ("quantised",)
-    fuse &= device.type == "cuda" or dtype == torch.float32
-    return (*["fused"] * fuse, "folded", "channels last", "plain" if dtype == torch.float32 else "autocast")
-
-
-@dataclass(frozen=True)
-class Original:
-    """A member as it was given, and its scores on a probe batch with noise of this σ."""
-
-    network: nn.Module
-    probe: Tensor
-    scores: Tensor
-    sigma: float
-
-    def first_that_agrees(self, forms: Sequence[str], dtype: torch.dtype) -> tuple[str, Member] | None:
-        convolves = self.probe.ndim == 4 and any(isinstance(m, nn.Conv2d) for m in self.network.modules())
-        for form in forms:
-            if form == "plain":  # it may have noise of its own
-                return form, Member(self.network)
-            if convolves or form == "autocast":
-                with attempt(form):
-                    member = self._in_form(form, dtype)
-                    if agrees(member(self.probe), self.scores, dtype):
-                        return form, member
-        return None
-
-    def _in_form(self, form: str, dtype: torch.dtype) -> Member:
-        dtype = dtype if dtype.is_floating_point else torch.float32
-        if form in ("autocast", "channels last"):
-            return Member(self.network, dtype, channels_last=form != "autocast")
-        traced = folding.fold(self.network, dtype)
-        if form != "folded":
-            traced = folding.fuse(traced, self.probe, dtype)
-        if form == "quantised":
-            traced = quantising.quantise(
-                traced, quantising.made_up_pictures(self.probe.shape[1:], self.sigma)
-            )
-        if form == "triton":
-            from certens.sampling import stages  # torch brings Triton along only on Linux
-
-            return stages.as_member(traced, dtype)
-        return Member(traced, dtype, channels_last=True)
 
 
 def compiled(step: nn.Module, noisy: Tensor, draws: Tensor) -> Call:

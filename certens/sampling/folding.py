@@ -38,9 +38,9 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
         if user and user.target in _SUMS and not user.kwargs and len(user.all_input_nodes) == 2:
             (other,) = (source for source in user.all_input_nodes if source is not node)
             # An in-place sum into the other operand may be seen elsewhere, so that one stays as it is.
-            if shapes.get(other) == shapes[node] and (
-                user.target is not operator.iadd or user.args[0] is node
-            ):
+            into_other = user.target is operator.iadd and user.args[0] is other
+            movable = not (into_other or tracing.may_write_between(traced, node, user))
+            if movable and shapes.get(other) == shapes[node]:
                 chain, addend, user = [node, user], other, only_user(user)
         rectified = user is not None and (user.target in _RELUS or type(layer_of(traced, user)) is nn.ReLU)
         if user and rectified:
@@ -55,6 +55,25 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
             if fused.overwrites and only_user(addend) and not ours[addend].rectified:
                 fused.take_bias(ours[addend])
     return tracing.finish(traced)
+
+
+def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphModule:
+    """Carry a NaN from another layer to the scores, where it is noticed. A fused ReLU would make it zero."""
+    output, fused, clean = next(iter(reversed(traced.graph.nodes))), tracing.layers(traced, Fused), set()
+    for node, layer in fused.items():
+        doubtful = [value for value in node.all_input_nodes if value not in clean]
+        if layer.rectified or every_layer or not doubtful:
+            clean.add(node)
+            for value in doubtful:
+                with traced.graph.inserting_before(node):
+                    zeros = traced.graph.call_function(_zero_if_finite, (value,))
+                with traced.graph.inserting_before(output):
+                    output.args = (traced.graph.call_function(operator.add, (output.args[0], zeros)),)
+    return tracing.finish(traced)
+
+
+def _zero_if_finite(images: Tensor) -> Tensor:
+    return 0 * images.sum((1, 2, 3), dtype=torch.float32)[:, None]
 
 
 def is_spent(value: fx.Node, after: fx.Node, ours: dict[fx.Node, nn.Module]) -> bool:

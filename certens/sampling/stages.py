@@ -15,7 +15,6 @@ from certens.sampling.folding import is_spent
 from certens.sampling.fused import Fused
 from certens.sampling.kernel import convolve, normalise
 from certens.sampling.tracing import only_user
-from certens.sampling.votes import Member
 
 _AFFINE = (operator.add, operator.sub, operator.mul, operator.truediv)
 _LARGEST_IMAGE = 2**15  # numbers. Beyond it a program's images leave the cache.
@@ -24,7 +23,7 @@ _LARGEST_IMAGE = 2**15  # numbers. Beyond it a program's images leave the cache.
 _TUNING = {6: (4, 16, 6, 512), 9: (4, 16, 9, 512), 18: (8, 16, 6, 512)}
 
 
-def as_member(traced: fx.GraphModule, dtype: torch.dtype) -> Member:
+def onto_chip(traced: fx.GraphModule) -> fx.GraphModule:
     """Replace the `Fused` layers that the kernel suits, and compile it for them. Raises if there are none."""
     fused = tracing.layers(traced, Fused)
     left = {node: layer for node, layer in fused.items() if _suits(layer, adds=len(node.args) > 1)}
@@ -32,7 +31,7 @@ def as_member(traced: fx.GraphModule, dtype: torch.dtype) -> Member:
         raise ValueError("no convolution suits the kernel")
     while left:
         first = next(iter(left))
-        chain = _residual_run(first, left)
+        chain = _residual_run(traced, first, left)
         addend = first.all_input_nodes[-1] if len(first.args) > 1 else None
         tracing.swap_in(traced, chain, Stage([left.pop(node) for node in chain], addend is not None), addend)
 
@@ -47,9 +46,13 @@ def as_member(traced: fx.GraphModule, dtype: torch.dtype) -> Member:
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
         for stage in stages.values():
             stage.compile_kernel()
-    batch = next(iter(traced.graph.nodes))
-    only_read = all(user in stages and stages[user].inputs < 4 for user in batch.users)
-    return Member(tracing.finish(traced), dtype, channels_last=True, trusted=only_read)
+    return tracing.finish(traced)
+
+
+def only_reads_its_input(traced: fx.GraphModule) -> bool:
+    """Whether nothing sees the batch but `normalise`."""
+    batch, stages = next(iter(traced.graph.nodes)), tracing.layers(traced, Stage)
+    return all(user in stages and stages[user].inputs < 4 for user in batch.users)
 
 
 def _take_normalisation(traced: fx.GraphModule, node: fx.Node, stage: "Stage") -> None:
@@ -59,7 +62,8 @@ def _take_normalisation(traced: fx.GraphModule, node: fx.Node, stage: "Stage") -
         if not (isinstance(source, fx.Node) and isinstance(constant, fx.Node) and constant.op == "get_attr"):
             return
         values = operator.attrgetter(str(constant.target))(traced)
-        if values.shape not in ((stage.inputs, 1, 1), (1, stage.inputs, 1, 1)):
+        per_channel = values.shape in ((stage.inputs, 1, 1), (1, stage.inputs, 1, 1))
+        if not per_channel or tracing.may_write_between(traced, step, node):
             return
         line = torch.arange(2.0, dtype=torch.float64, device=values.device)[:, None]
         at_zero, at_one = functional.pad(step.target(line, values.flatten()), (0, 4 - stage.inputs))
@@ -87,7 +91,7 @@ def _suits(layer: Fused, *, adds: bool) -> bool:
     )
 
 
-def _residual_run(first: fx.Node, layers: dict[fx.Node, Fused]) -> list[fx.Node]:
+def _residual_run(traced: fx.GraphModule, first: fx.Node, layers: dict[fx.Node, Fused]) -> list[fx.Node]:
     """The layer, and the blocks of its shape that follow it or that it begins."""
 
     def alike(node: fx.Node | None) -> bool:
@@ -104,7 +108,7 @@ def _residual_run(first: fx.Node, layers: dict[fx.Node, Fused]) -> list[fx.Node]
         whole = (
             last and alike(node) and alike(last) and len(node.args) == 1 and last.args == (node, *node.args)
         )
-        return [node, last] if last and whole else []
+        return [node, last] if last and whole and not tracing.may_write_between(traced, node, last) else []
 
     run = [first] if len(first.args) > 1 else block(first)
     while run and len(users := sorted(run[-1].users)) == 2 and block(users[0]) == users:
@@ -165,12 +169,13 @@ class Stage(nn.Module):
 
     def _pixels(self, x: Tensor, *, copy: bool) -> Tensor:
         """(images, height, width, channels), contiguous."""
-        images, channels, height, width = x.shape
-        if channels == self.channels:
+        images, _, height, width = x.shape
+        if self.inputs == self.channels:
             return x.permute(0, 2, 3, 1).to(self.weights.dtype, copy=copy).contiguous()
         pixels, area = self.weights.new_empty(images, height, width, 4), height * width
+        x = x.expand(-1, self.inputs, -1, -1)  # as a normalisation may have done to a grey image
         arguments = x.contiguous(), pixels, self.scale, self.shift, images
-        normalise[(triton.cdiv(images * area, 512),)](*arguments, CHANNELS=channels, AREA=area, BLOCK=512)
+        normalise[(triton.cdiv(images * area, 512),)](*arguments, CHANNELS=self.inputs, AREA=area, BLOCK=512)
         return pixels
 
 

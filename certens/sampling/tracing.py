@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+_IN_PLACE = ("iadd", "isub", "imul", "itruediv")
+
 
 def trace(model: nn.Module) -> fx.GraphModule:
     """The graph shares `model`'s layers."""
@@ -45,6 +47,22 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def may_write_between(traced: fx.GraphModule, one: fx.Node, other: fx.Node) -> bool:
+    """Whether a tensor might be changed in place between two nodes, so that no read may move past them."""
+    node, last = sorted((one, other))
+    while (node := node.next) is not last:
+        if node.op == "call_module":
+            layer = layer_of(traced, node)
+            writes = layer is None or getattr(layer, "inplace", False)
+        else:
+            name = str(getattr(node.target, "__name__", node.target))
+            by_name = name.endswith("_") or name in (*_IN_PLACE, "setitem")
+            writes = by_name or "out" in node.kwargs or node.kwargs.get("inplace")
+        if writes:
+            return True
+    return False
+
+
 def swap_in(
     traced: fx.GraphModule, chain: list[fx.Node], layer: nn.Module, addend: fx.Node | None = None
 ) -> fx.Node:
@@ -72,7 +90,7 @@ def _in_place(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, other: self.tracer.create_proxy("call_function", operation, (self, other), {})
 
 
-for _name in ("iadd", "isub", "imul", "itruediv"):
+for _name in _IN_PLACE:
     setattr(_Proxy, f"__{_name}__", _in_place(getattr(operator, _name)))
 
 

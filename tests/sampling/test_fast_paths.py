@@ -15,6 +15,7 @@ from certens.sampling.quantising import Quantised
 from certens.settings import Settings
 
 IMAGES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 processor")
 
 
 def unsettled(model):
@@ -74,6 +75,11 @@ MODELS = {
     ),
     "an addend used later": (lambda: Block(lambda s, x: s.conv(x * x) + (y := s.other(x)) + y * y), "fused"),
     "a sum in place": (lambda: Block(aliased), "fused"),
+    "an input changed later": (lambda: Block(lambda s, x: s.other(x) + s.conv(x.relu_())), "fused"),
+    "an addend changed later": (
+        lambda: Block(lambda s, x: s.conv(x) + functional.relu(x, inplace=True)),
+        "fused",
+    ),
     "hooks": (hooked, "fused"),
     "a branch on the data": (lambda: Block(lambda s, x: s.conv(x) if x.sum() > -1e9 else x), "channels last"),
     "a view": (lambda: Block(lambda s, x: s.conv(x).view(x.shape[0], -1)[:, :5, None, None]), "plain"),
@@ -123,6 +129,26 @@ def test_a_fast_path_that_changes_the_scores_is_not_used(monkeypatch):
     assert "(channels last)" in scores_of(unsettled(CifarResNet(8, width=4)))[0]
 
 
+def test_a_form_that_fails_only_on_a_full_batch_is_not_used(monkeypatch):
+    forward = Fused.forward
+    monkeypatch.setattr(
+        Fused, "forward", lambda self, x, *rest: forward(self, x.flip(0) if len(x) == 8 else x, *rest)
+    )
+    model = unsettled(CifarResNet(8, width=4))
+    description, fresh, scores = scores_of(model)
+    assert "batches of 8 (folded)" in description
+    torch.testing.assert_close(scores, model(fresh))
+
+
+@pytest.mark.parametrize("precision", ["float32", pytest.param("int8", marks=x86)])
+def test_a_nan_before_a_fused_relu_is_noticed(precision):
+    torch.manual_seed(0)
+    model = unsettled(Block(lambda s, x: s.conv(s.other((x + 1.5).sqrt())).relu()))
+    images = torch.cat([IMAGES.repeat(4, 1, 1, 1), IMAGES[:1] - 1.5])  # the probe does not reach the last
+    with pytest.raises(certens.InputError, match="not finite at input 16"):
+        certens.certify(model, images, 0.1, n=20, precision=precision)
+
+
 def test_a_compiled_step_gives_each_model_its_own_scores():
     model = unsettled(Block(lambda s, x: functional.gelu(s.norm(s.conv(x)))))
     for _ in range(2):
@@ -162,9 +188,6 @@ def test_a_model_that_overflows_the_precision_asked_for_is_refused():
         certens.certify(model, IMAGES, 0.25, n=20, precision="float16")
 
 
-x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 processor")
-
-
 @x86
 @pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name][1] == "fused" and name != "hooks"])
 def test_int8_keeps_close_to_the_scores_of_float32(name):
@@ -181,7 +204,7 @@ def test_int8_keeps_close_to_the_scores_of_float32(name):
 def test_the_int8_classifier_depends_neither_on_the_inputs_nor_on_the_batch():
     def scores(examples, batch):
         with Job([model], examples, Settings(sigma=0.25, precision="int8")).engine() as engine:
-            return torch.cat([engine._step(part, None)[1][0] for part in IMAGES.split(batch)])
+            return torch.cat([engine._members[0].module(part) for part in IMAGES.split(batch)])
 
     model = unsettled(CifarResNet(14, width=8))
     torch.testing.assert_close(scores(IMAGES, 4), scores(1 - IMAGES[:1] / 4, 1), rtol=1e-5, atol=0)
@@ -196,7 +219,7 @@ def test_an_int8_kernel_whose_results_depend_on_the_place_in_the_batch_is_refuse
 
     forward = Quantised.forward
     monkeypatch.setattr(Quantised, "forward", uneven)
-    with pytest.raises(certens.InputError, match="another place in its batch"):
+    with pytest.raises(certens.InputError, match="not repeatable"):
         certens.certify(unsettled(CifarResNet(8, width=4)), IMAGES, 0.25, n=20, precision="int8")
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from certens.models import CifarResNet, Classifier
 from certens.sampling import folding
+from certens.sampling.votes import Member
 
 stages = pytest.importorskip("certens.sampling.stages", reason="needs Triton")
 
@@ -44,6 +45,13 @@ def alone(s, x):
     return s.first(x)
 
 
+def changed_within_a_block(s, x):
+    y = s.first(x)
+    middle = s.a(y).relu()
+    y.mul_(2)
+    return (s.b(middle) + y).relu()
+
+
 def middle_used_later(s, x):
     middle = s.first(x).relu()
     return s.block((s.c(middle) + s.d(x)).relu()) * middle
@@ -55,6 +63,8 @@ CASES = {
     "padding shortcuts": (lambda: features(14, shortcut="padding"), (2, 3, 8, 24), [1, 4, 1, 3, 1, 3]),
     "greyscale": (lambda: Network(alone, 1), (5, 1, 28, 28), [1]),
     "normalised": (lambda: Classifier(Network(alone, 3), "cifar10"), (3, 3, 6, 10), [1]),
+    "grey, normalised to colour": (lambda: Classifier(Network(alone, 3), "cifar10"), (2, 1, 4, 4), [1]),
+    "changed within a block": (lambda: Network(changed_within_a_block), (2, 16, 4, 4), [1, 1, 1]),
     "changing its input": (lambda: Network(lambda s, x: s.first(x.mul_(2)), 3), (2, 3, 4, 4), [1]),
     "no bias": (lambda: Network(alone, 32, 64, bias=False), (2, 32, 3, 6), [1]),
     "strided, two pixels a unit": (lambda: Network(alone, stride=2), (2, 16, 6, 12), [1]),
@@ -77,7 +87,7 @@ CASES = {
 @torch.no_grad()
 def on_chip(model, x):
     fused = folding.fuse(folding.fold(copy.deepcopy(model).to(DEVICE), DTYPE), x.to(DEVICE), DTYPE)
-    member = stages.as_member(fused, DTYPE)
+    member = Member(stages.onto_chip(fused), DTYPE, True, stages.only_reads_its_input(fused))
     batch = x.to(DEVICE, copy=True)
     found = member(batch).cpu().double()
     assert torch.equal(batch.cpu(), x)
@@ -98,9 +108,9 @@ def test_the_kernel_gives_every_pixel_of_the_plain_model(name):
 def test_a_classifiers_normalisation_costs_no_pass_of_its_own():
     model, x = Classifier(CifarResNet(8), "cifar10").eval().to(DEVICE), torch.rand(2, 3, 8, 8, device=DEVICE)
     with torch.no_grad():
-        member = stages.as_member(folding.fuse(folding.fold(model, DTYPE), x, DTYPE), DTYPE)
-    assert member.trusted
-    assert not any(node.op == "call_function" for node in member.network.graph.nodes)
+        traced = stages.onto_chip(folding.fuse(folding.fold(model, DTYPE), x, DTYPE))
+    assert stages.only_reads_its_input(traced)
+    assert not any(node.op == "call_function" for node in traced.graph.nodes)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
