@@ -18,7 +18,7 @@ lint: .venv/installed
 gpu-check: RUN = $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
 	@$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU, and torch sees none.')"
-	$(RUN) -m pytest -q tests/sampling/test_cuda.py tests/sampling/test_stages.py
+	$(RUN) -m pytest -q tests/sampling/test_cuda.py
 	$(RUN) -m benchmarks resnet20 resnet110 resnet50
 
 .venv/installed: pyproject.toml

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,6 @@ from certens.maths.panel import Panel
 from certens.sampling import fast_paths
 from certens.sampling.fast_paths import Call, attempt
 from certens.sampling.forms import Formed, Original, forms_for, unsuited
-from certens.sampling.fused import Fused
 from certens.sampling.isolation import private_copy
 from certens.sampling.noise import power_of_two
 from certens.sampling.probe import agrees, examine
@@ -22,7 +20,6 @@ from certens.settings import Sampling
 # Jobs that would take longer than this many seconds are worth compiling. On a CPU the fused
 # convolutions already give a ResNet nearly all that the compiler would.
 _REPAYS_COMPILING = {"cuda": 120, "cpu": 300, "fused": 3600}
-_REPAYS_TRITON = 10**7  # samples times convolutions
 _LARGEST_BATCH = 2**14
 
 
@@ -83,12 +80,6 @@ class Engine:
     def prepare(self, samples: int) -> None:
         """Get ready for a job of about this many samples."""
         self._samples, self.batch = samples, min(self.batch, power_of_two(2 * samples))
-        if self._worth_triton():
-            with suppress(torch.OutOfMemoryError):
-                pairs = zip(self._originals, self._members, strict=True)
-                self._members = [
-                    each.first_that_agrees(["triton"], self._dtype) or now for each, now in pairs
-                ]
         self._prepare_what_fits()
 
     @property
@@ -171,15 +162,8 @@ class Engine:
             with attempt("captured"):
                 self._adopt("captured", fast_paths.captured(self._call, self.noisy, self.draws))
 
-    def _worth_triton(self) -> bool:
-        if self.device.type != "cuda" or self.precision == "float32" or "fused" not in self._forms:
-            return False
-        layers = self._step(self._members).modules()
-        convolutions = sum(isinstance(layer, Fused) for layer in layers)
-        return self._samples * convolutions >= _REPAYS_TRITON if self._compile is None else self._compile
-
     def _worth_compiling(self) -> bool:
-        if {"triton", "quantised"} & set(self._forms):
+        if self.precision == "int8":
             return False
         if self._compile is not None:
             return self._compile

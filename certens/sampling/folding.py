@@ -51,7 +51,7 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
     ours = tracing.layers(traced, Fused)
     for node, fused in ours.items():
         for addend in node.all_input_nodes[1:]:
-            fused.overwrites = is_spent(addend, node, ours)
+            fused.overwrites = _is_spent(addend, node, ours)
             if fused.overwrites and only_user(addend) and not ours[addend].rectified:
                 fused.take_bias(ours[addend])
     return tracing.finish(traced)
@@ -76,6 +76,6 @@ def _zero_if_finite(images: Tensor) -> Tensor:
     return 0 * images.sum((1, 2, 3), dtype=torch.float32)[:, None]
 
 
-def is_spent(value: fx.Node, after: fx.Node, ours: dict[fx.Node, nn.Module]) -> bool:
+def _is_spent(value: fx.Node, after: fx.Node, ours: dict[fx.Node, nn.Module]) -> bool:
     """Whether no one can hold or read the value after that node. Our layers keep no reference to a tensor."""
     return {value, *value.users} <= ours.keys() and max(value.users) is after

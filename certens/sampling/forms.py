@@ -71,7 +71,7 @@ class Original:
         with attempt(member.form):
             if agrees(member.module(batch), expected[torch.arange(len(batch)) % len(expected)], tolerance):
                 return member
-        forms = ("triton", *forms_for(batch.device, dtype))
+        forms = forms_for(batch.device, dtype)
         if slower := self.first_that_agrees(forms[forms.index(member.form) + 1 :], dtype):
             return self.confirmed(slower, batch, dtype)
         raise unsuited(dtype)
@@ -80,17 +80,12 @@ class Original:
         dtype = dtype if dtype.is_floating_point else torch.float32
         if form in ("autocast", "channels last"):
             return Member(self.network, dtype, channels_last=form != "autocast")
-        traced, trusted = folding.fold(self.network, dtype), False
+        traced = folding.fold(self.network, dtype)
         if form != "folded":
             traced = folding.fuse(traced, self.probe, dtype)
-        if form == "triton":
-            from certens.sampling import stages  # torch brings Triton along only on Linux
-
-            traced = stages.onto_chip(traced)
-            trusted = stages.only_reads_its_input(traced)
         if form == "quantised":
             if not agrees(traced(self.probe.clone()), self.scores):
                 raise ValueError("the fused model differs, which int8's tolerance might hide")
             pictures = quantising.made_up_pictures(self.probe.shape[1:], self.sigma)
             traced = quantising.quantise(folding.keep_nans(traced, every_layer=True), pictures)
-        return Member(folding.keep_nans(traced), dtype, channels_last=True, trusted=trusted)
+        return Member(folding.keep_nans(traced), dtype, channels_last=True)

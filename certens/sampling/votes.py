@@ -9,24 +9,17 @@ from certens.maths.panel import Panel
 
 
 class Member(nn.Module):
-    """A network that gets its own copy of each batch, in the layout and at the precision that it runs in.
-
-    One that is known to leave the batch as it is can be `trusted` with the original.
-    """
+    """A network that gets its own copy of each batch, in the layout and at the precision that it runs in."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        dtype: torch.dtype = torch.float32,
-        channels_last: bool = False,
-        trusted: bool = False,
+        self, network: nn.Module, dtype: torch.dtype = torch.float32, channels_last: bool = False
     ) -> None:
         super().__init__()
-        self.network, self.dtype, self.trusted = network, dtype, trusted
+        self.network, self.dtype = network, dtype
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def forward(self, noisy: Tensor) -> Tensor:
-        own = noisy if self.trusted else noisy.clone(memory_format=self.layout)
+        own = noisy.clone(memory_format=self.layout)
         if self.dtype == torch.float32:
             return self.network(own)
         with torch.autocast(noisy.device.type, self.dtype, cache_enabled=False):

@@ -32,7 +32,7 @@ def resnet(seed=0):
     return model.eval()
 
 
-@pytest.mark.parametrize(("compile", "paths"), [(False, "fused, captured"), (True, "triton, captured")])
+@pytest.mark.parametrize(("compile", "paths"), [(False, "fused, captured"), (True, "compiled, captured")])
 def test_the_whole_ensemble_is_one_float16_graph(compile, paths):
     with Job([resnet(0), resnet(1)], IMAGES, Settings(sigma=0.25, compile=compile)).engine() as engine:
         engine.prepare(2000)
