@@ -102,6 +102,12 @@ def test_a_model_that_overflows_moves_to_float32():
     assert certens.certify(model, torch.ones(1, 10), 1.0, n=1000).precision == "float32"
 
 
+def test_an_overflow_between_fused_layers_is_noticed():
+    images = torch.cat([IMAGES.repeat(5, 1, 1, 1), 3e4 * IMAGES[:1]])  # the probe does not reach the last
+    with pytest.raises(certens.InputError, match="not finite at input 15"):
+        certens.certify(CifarResNet(20).eval(), images, 0.25, n=100, seed=0)
+
+
 def test_a_model_that_waits_runs_uncaptured():
     model = nn.Linear(10, 2)
     model.register_forward_hook(lambda _, inputs, scores: scores if scores.sum().item() < math.inf else None)

@@ -1,5 +1,7 @@
 """The CUDA loop with no GPU. Fake tensors raise on a device mismatch and on anything that would wait."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from certens.maths.threats import Threat, resolve
 from certens.models import CifarResNet, Classifier
 from certens.sampling import folding
 from certens.sampling.engine import Engine
+from certens.sampling.fused import Fused
 from certens.sampling.sampler import Plan, Sampler
 from certens.sampling.votes import Member, Step
 
@@ -64,6 +67,28 @@ def test_a_round_stays_on_the_device_and_never_waits(fake_sampler):
     assert {t.device for t in (total.counts, total.sums, total.moments, pilot.total.counts)} == {CUDA}
     assert (total.sums.shape, total.moments.shape) == ((2, 8, 192), (7, 65, 65))
     assert total.sums.dtype == total.moments.dtype == torch.float64
+
+
+def test_cudnn_gets_each_argument_under_its_own_name(monkeypatch):
+    """Fake tensors lack these two operators, so the CPU stands in for them with their formula."""
+
+    def formula(schema, *values):
+        given = dict(zip((argument.name for argument in schema.arguments), values, strict=True))
+        layer = {name: given[name] for name in ("weight", "bias", "stride", "padding", "dilation", "groups")}
+        used.add(schema.name)
+        return (torch.conv2d(given["self"], **layer) + given.get("alpha", 0) * given.get("z", 0)).relu()
+
+    monkeypatch.setattr(Fused, "_onednn", Fused._cudnn)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_convolution_weight", lambda weight, *_: weight)
+    torch.manual_seed(0)
+    model, x, used = CifarResNet(14, width=4), torch.randn(5, 3, 8, 8), set()
+    with torch.no_grad(), torch.library._scoped_library("aten", "IMPL") as library:
+        model(x + 1)  # moves the running statistics, so that every layer has a bias
+        for name in ("cudnn_convolution_relu", "cudnn_convolution_add_relu"):
+            library.impl(name, partial(formula, getattr(torch.ops.aten, name).default._schema), "CPU")
+        fused = folding.fuse(folding.fold(model.eval(), torch.float32), x, torch.float32)
+        torch.testing.assert_close(fused(x), model(x))
+    assert len(used) == 2
 
 
 def test_a_wait_would_be_noticed(fake_sampler):
