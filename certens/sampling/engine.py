@@ -168,7 +168,7 @@ class Engine:
         if self._compile is not None:
             return self._compile
         batches = self._samples / self.batch
-        kind = "fused" if set(self._forms) == {"fused"} else self.device.type
+        kind = "fused" if self.device.type == "cpu" and set(self._forms) == {"fused"} else self.device.type
         return batches > 500 and batches * self._seconds(self._call) > _REPAYS_COMPILING[kind]
 
     def _adopt(self, name: str, call: Call) -> None:
