@@ -83,10 +83,8 @@ def ours(device, case):
 def loop(device, case, batches, seconds):
     """The loop's rate at the best of these batches. An ensemble takes it once a member and once for all."""
     members, images = case.build(device)
-    if batches != [
-        case.default_batch
-    ]:  # the same warm allocator as ours, which doubles the loop's speed on a CPU
-        keep_freed_memory()
+    if batches != [case.default_batch]:
+        keep_freed_memory()  # as certens does: it doubles the loop's speed on a CPU
     models = members + [textbook.Averaged(members)] * (len(members) > 1)
 
     def rate(models, batch, seconds):
