@@ -2,7 +2,6 @@
 
 import math
 import secrets
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from certens.certification.inputs import choose_sigma, probe_batch
-from certens.console import redraw_seconds
+from certens.console import note, redraw_seconds
 from certens.errors import InputError
 from certens.maths import stopping
 from certens.maths.bounds import Method
@@ -147,7 +146,7 @@ def labels_of(summary: Summary, labels: dict[int, int]) -> Integers:
 
 def progress_bar(engine: Engine, samples: int, shown: bool) -> tqdm:
     if shown:
-        print(f"Sampling on {engine.description}.", file=sys.stderr)
+        note(f"Sampling on {engine.description}.")
     return tqdm(
         total=samples,
         disable=not shown,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import certens
+from certens.console import note
 from certens.errors import InputError
 
 COMMANDS = {
@@ -56,10 +57,10 @@ def politely(command: Callable[[], int | None]) -> int:
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
         return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
-        print(f"certens: {error}", file=sys.stderr)
+        note(f"certens: {error}")
         return 2
     except KeyboardInterrupt:
-        print("certens: stopped. What was finished is saved.", file=sys.stderr)
+        note("certens: stopped. What was finished is saved.")
         return 128 + stopped_by
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -17,6 +17,18 @@ from certens.runs.manifest import Manifest
 from certens.runs.settings import RunSettings
 from certens.sampling.engine import Engine
 
+_AS_GIVEN = (
+    "n0",
+    "n",
+    "alpha",
+    "estimator",
+    "two_sided",
+    "consensus",
+    "tolerance",
+    "drop_wrong",
+    "keep_gradients",
+)
+
 
 def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
     """The settings that define a run's certificates, except its seed and precision."""
@@ -31,11 +43,7 @@ def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
     return {
         "sigma": job.sigma,
         "order": job.method.order,
-        **{name: getattr(settings, name) for name in ("n0", "n", "alpha", "estimator", "two_sided")},
-        **{
-            name: getattr(settings, name)
-            for name in ("consensus", "tolerance", "drop_wrong", "keep_gradients")
-        },
+        **{name: getattr(settings, name) for name in _AS_GIVEN},
         "radii": sorted(map(float, settings.radii or ())),
         "threats": [ball.name for ball in job.balls if ball.wanted],
         "weights": job.panel.weights,

@@ -9,6 +9,7 @@ import submitit
 from submitit.core.utils import JobPaths
 from submitit.helpers import DelayedSubmission
 
+from certens.console import note
 from certens.errors import InputError
 from certens.runs.settings import RunSettings
 
@@ -42,9 +43,7 @@ class Task:
     def checkpoint(self) -> DelayedSubmission | None:
         """What to requeue. submitit then exits at any line of ours, which a run survives like any kill."""
         if self.fruitless + 1 >= _MOST_FRUITLESS:
-            print(
-                f"certens: {_MOST_FRUITLESS} attempts saved no input. Give a longer --time.", file=sys.stderr
-            )
+            note(f"certens: {_MOST_FRUITLESS} attempts saved no input. Give a longer --time.")
             return None
         return DelayedSubmission(replace(self, fruitless=self.fruitless + 1))
 
