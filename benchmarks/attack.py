@@ -77,9 +77,9 @@ def search(model, x, top, gradient, ball, space, radius, sigma, args):
 def fresh_hits(model, points, top, settings):
     # Not `certify`, which takes a point that has left [0, 1] for an image in the wrong units.
     job, hits = Job([model], torch.stack(points), settings), np.zeros(len(points), np.int64)
-    with job.engine() as engine:
-        for outcome in job.outcomes(engine, enumerate(points), len(points)):
-            hits[outcome.summary.index] = outcome.summary.counts[:, 0, top]
+    job.prepare(len(points))
+    for outcome in job.outcomes(lambda indices: points, range(len(points))):
+        hits[outcome.summary.index] = outcome.summary.counts[:, 0, top]
     return hits
 
 

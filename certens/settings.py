@@ -15,9 +15,12 @@ from certens.errors import InputError
 MOST_SAMPLES = 10**7
 
 
-def setting(default: Any, description: str, *choices: object) -> Any:
-    """A field of a settings class. The command line makes a flag of it."""
-    return field(default=default, metadata={"help": description, "choices": choices})
+def setting(default: Any, description: str, *choices: object, free: bool = False) -> Any:
+    """A field of a settings class. The command line makes a flag of it.
+
+    A `free` one may change when stored work goes on. Any other is part of the work's specification.
+    """
+    return field(default=default, metadata={"help": description, "choices": choices, "free": free})
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
@@ -46,10 +49,17 @@ class Sampling:
     classifiers: Sequence[str] | None = setting(None, "only these, such as member0 or mixture; else all")
     device: str | None = setting(None, "cpu, cuda or cuda:N; else a GPU if there is one")
     precision: str | None = setting(
-        None, "else float32 on a CPU and float16 on a GPU", "float32", "float16", "bfloat16", "int8"
+        None,
+        "else float32 on a CPU and float16 on a GPU",
+        "float64",
+        "float32",
+        "float16",
+        "bfloat16",
+        "int8",
     )
-    batch_size: int | None = setting(None, "the largest batch to use")
-    compile: bool | None = setting(None, "true or false; else compile when the job is long enough")
+    batch_size: int | None = setting(None, "the largest batch to use", free=True)
+    form: str | None = setting(None, "how the models are run, such as plain; else the fastest", free=True)
+    compile: bool | None = setting(None, "true or false; else compile when the job is long enough", free=True)
 
     def __post_init__(self) -> None:
         check_choices(self)

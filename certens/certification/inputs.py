@@ -1,6 +1,6 @@
 """Checking what a caller hands over, before any long work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,8 @@ def as_labels(labels: Any, count: int) -> Integers:
     return found.astype(np.int64)
 
 
-def numbered(batch: Tensor, indices: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-    return ((int(index), to_float(x)) for index, x in zip(indices, batch, strict=True))
+def reader(batch: Tensor) -> Callable[[Sequence[int]], Iterator[Tensor]]:
+    return lambda indices: (to_float(batch[index]) for index in indices)
 
 
 def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:

@@ -11,7 +11,7 @@ import torch
 from scipy import special
 from torch import nn
 
-from certens.certification.inputs import Models, as_batch, as_members, choose_sigma, numbered
+from certens.certification.inputs import Models, as_batch, as_members, choose_sigma, reader
 from certens.certification.job import Job, labels_of
 from certens.certification.ranks import Ranks, training_group
 from certens.certification.subset import subset
@@ -121,14 +121,13 @@ class Monitor:
                 return verdicts
             settings = replace(self._settings, n=self._allowance() - _PILOT, device=str(self._device()))
             job = Job(self._members, self.inputs, settings)
-            with job.engine() as engine:
-                self._check_labels(engine.classes)
-                pairs = numbered(self.inputs[mine], places)
-                for outcome in job.outcomes(engine, pairs, len(places), labels=labels):
-                    summary, found = outcome.summary, outcome.certificates
-                    correct = found.prediction[:, 0] == labels_of(summary, labels)
-                    columns = correct, found.radius[:, 0, 0], summary.samples + _PILOT
-                    verdicts += zip(*(column.tolist() for column in columns), strict=True)
+            job.prepare(len(places))
+            self._check_labels(job.classes)
+            for outcome in job.outcomes(reader(self.inputs), places, labels=labels):
+                summary, found = outcome.summary, outcome.certificates
+                correct = found.prediction[:, 0] == labels_of(summary, labels)
+                columns = correct, found.radius[:, 0, 0], summary.samples + _PILOT
+                verdicts += zip(*(column.tolist() for column in columns), strict=True)
         return verdicts
 
     def _allowance(self) -> int:

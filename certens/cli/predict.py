@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from certens.cli.flags import parse
-from certens.runs.settings import Sources
+from certens.runs.sources import Sources
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from certens.errors import InputError
 
 
 def to_float(images: Tensor | ArrayLike) -> Tensor:
-    """Images as float32, of the same shape and on the same device. uint8 is scaled to [0, 1]."""
+    """Images as float32, or as float64 if their type has more digits. uint8 is scaled to [0, 1]."""
     if not isinstance(images, Tensor):
         array = np.asarray(images)
         if array.dtype.kind not in "buif":
@@ -23,7 +23,9 @@ def to_float(images: Tensor | ArrayLike) -> Tensor:
         images = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
     if images.is_complex():
         raise InputError(f"Images must be uint8 or floating point, not {images.dtype}.")
-    return images.float() / 255 if images.dtype == torch.uint8 else images.float()
+    if images.dtype == torch.uint8:
+        return images.float() / 255
+    return images.float() if images.dtype == torch.float32 or images.element_size() < 4 else images.double()
 
 
 class Dataset(ABC):

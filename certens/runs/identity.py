@@ -15,7 +15,6 @@ from certens.models import fingerprint
 from certens.runs.loading import Loaded
 from certens.runs.manifest import Manifest
 from certens.runs.settings import RunSettings
-from certens.sampling.engine import Engine
 
 _AS_GIVEN = (
     "n0",
@@ -57,7 +56,7 @@ def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
     }
 
 
-def describe(job: Job, engine: Engine, loaded: Loaded, settings: RunSettings) -> Manifest:
+def describe(job: Job, loaded: Loaded, settings: RunSettings) -> Manifest:
     origin = {
         "checkpoints": list(map(str, settings.checkpoints)),
         "architectures": [member.architecture for member in loaded.members],
@@ -70,5 +69,5 @@ def describe(job: Job, engine: Engine, loaded: Loaded, settings: RunSettings) ->
             **{name: version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
         },
     }
-    chosen = {"seed": job.seed, "precision": engine.precision} | identity(job, loaded, settings)
-    return Manifest(chosen, [asdict(ball) for ball in job.balls], engine.classes, origin)
+    chosen = {"seed": job.seed, "precision": job.precision} | identity(job, loaded, settings)
+    return Manifest(chosen, [asdict(ball) for ball in job.balls], job.classes, origin)

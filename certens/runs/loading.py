@@ -15,7 +15,7 @@ from certens.data import Dataset, open_dataset
 from certens.errors import InputError
 from certens.maths.threats import Threat
 from certens.models import Classifier, load_model, noise_warning
-from certens.runs.settings import Sources
+from certens.runs.sources import Sources
 
 _EXAMPLES = 13
 
@@ -27,10 +27,10 @@ class Loaded:
     indices: range  # the inputs that were asked for
     examples: Tensor  # the data set's first few, so that every shard and attempt probes the same
 
-    def inputs(self, indices: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    def inputs(self, indices: Sequence[int]) -> Iterator[Tensor]:
         for index, image in zip(indices, self.dataset.images(indices), strict=True):
             check_values(image[None], [index], self.members)
-            yield index, image
+            yield image
 
 
 def load(settings: Sources, *, tell: bool = True) -> Loaded:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from certens.certification.api import check_predictable, predictions
-from certens.certification.job import Smoothing
+from certens.certification.smoothing import Answers, Smoothing, check_predictable
 from certens.errors import InputError
 from certens.maths.certificates import ABSTAIN
 from certens.runs.loading import load
-from certens.runs.settings import Sources
+from certens.runs.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -31,16 +30,20 @@ def predict_to_file(settings: Sources) -> Totals:
         raise InputError(f"{path} already has rows in it. Choose another --out, or delete it.")
     loaded = load(settings)
     smoothing = Smoothing(loaded.members, loaded.examples, settings)
-    correct = abstained = 0
-    with smoothing.engine() as engine:
-        loaded.dataset.check_classes(engine.classes)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w") as file:
-            print("idx,label,predict,correct", file=file)
-            inputs, count = loaded.inputs(loaded.indices), len(loaded.indices)
-            for index, answer in predictions(smoothing, engine, inputs, count, settings, progress=True):
-                label = int(loaded.dataset.labels[index])
-                print(index, label, answer, int(answer == label), sep=",", file=file, flush=True)
-                correct, abstained = correct + (answer == label), abstained + (answer == ABSTAIN)
+    count, correct, abstained = len(loaded.indices), 0, 0
+    smoothing.prepare(count)
+    loaded.dataset.check_classes(smoothing.classes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    def save(found: Answers) -> None:
+        nonlocal correct, abstained
+        for index, answer in zip(found.index.tolist(), found.prediction.tolist(), strict=True):
+            label = int(loaded.dataset.labels[index])
+            print(index, label, answer, int(answer == label), sep=",", file=file, flush=True)
+            correct, abstained = correct + (answer == label), abstained + (answer == ABSTAIN)
+
+    with partial.open("w") as file:
+        print("idx,label,predict,correct", file=file)
+        smoothing.predict(loaded.inputs, loaded.indices, save, lambda fault: None, progress=True)
     partial.replace(path)
-    return Totals(count, correct, abstained, smoothing.seed, engine.precision)
+    return Totals(count, correct, abstained, smoothing.seed, smoothing.precision)

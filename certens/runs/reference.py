@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from certens.certification.job import Job
+from certens.certification.job import Job, Outcome
 from certens.console import note
 from certens.errors import InputError
 from certens.runs.loading import load
@@ -21,26 +21,33 @@ def certify_to_log(settings: RunSettings) -> None:
     _check_free(path)
     loaded = load(settings)
     job = Job(loaded.members, loaded.examples, settings)
-    with job.engine() as engine:
-        loaded.dataset.check_classes(engine.classes)
-        note(f"The seed is {job.seed}.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _check_free(path)  # again, as loading takes a while
-        # Appending, even a job that started at the same moment loses no row.
-        with path.open("a", buffering=1) as log:
-            if path.is_file():
-                log.truncate(0)
-            print(*COLUMNS, sep="\t", file=log)
-            clock, indices = time.monotonic(), loaded.indices
-            for outcome in job.outcomes(engine, loaded.inputs(indices), len(indices), progress=True):
-                found, finished = outcome.certificates, outcome.summary.index
-                last, clock = clock, time.monotonic()
-                spent = timedelta(seconds=(clock - last) / len(finished))
-                radii = round_down(found.radius[:, 0, 0])
-                for index, predict, radius in zip(finished, found.prediction[:, 0], radii, strict=True):
-                    label = loaded.dataset.labels[index]
-                    row = index, label, predict, f"{radius:.{DECIMALS}f}", int(predict == label), spent
-                    print(*row, sep="\t", file=log)
+    job.prepare(len(loaded.indices))
+    loaded.dataset.check_classes(job.classes)
+    note(f"The seed is {job.seed}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _check_free(path)  # again, as loading takes a while
+    clock = time.monotonic()
+
+    def begin(*_: object) -> None:
+        if path.is_file():
+            log.truncate(0)
+        print(*COLUMNS, sep="\t", file=log)
+
+    def save(outcome: Outcome) -> None:
+        nonlocal clock
+        found, finished = outcome.certificates, outcome.summary.index
+        last, clock = clock, time.monotonic()
+        spent = timedelta(seconds=(clock - last) / len(finished))
+        radii = round_down(found.radius[:, 0, 0])
+        for index, predict, radius in zip(finished, found.prediction[:, 0], radii, strict=True):
+            label = loaded.dataset.labels[index]
+            row = index, label, predict, f"{radius:.{DECIMALS}f}", int(predict == label), spent
+            print(*row, sep="\t", file=log)
+
+    # Appending, even a job that started at the same moment loses no row.
+    with path.open("a", buffering=1) as log:
+        begin()
+        job.certify(loaded.inputs, loaded.indices, save, withdraw=begin, progress=True)
 
 
 def _check_free(path: Path) -> None:

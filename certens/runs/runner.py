@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from certens.certification.job import Job, labels_of
+from certens.certification.job import Job, Outcome, labels_of
 from certens.console import note
 from certens.runs import tables
 from certens.runs.identity import describe, identity
@@ -18,7 +18,6 @@ from certens.runs.loading import Loaded, load, read_threat
 from certens.runs.records import Records
 from certens.runs.settings import RunSettings
 from certens.runs.store import Run
-from certens.sampling.engine import Engine
 from certens.storage import whole_file
 
 _QUICK_TABLES = 2**24  # bytes of records whose tables take well under a second
@@ -31,7 +30,6 @@ class Attempt:
     run: Run
     loaded: Loaded
     job: Job
-    engine: Engine
 
 
 def certify_run(
@@ -77,13 +75,13 @@ def attempt(settings: RunSettings, *, tell: bool = True) -> Iterator[Attempt]:
     same = identity(job, loaded, settings) | settings.fixed()
     if run:
         run.manifest.check_same(same, settings.out)
-    with job.engine() as engine:
-        loaded.dataset.check_classes(engine.classes)
-        run = run or Run.start(settings.out, describe(job, engine, loaded, settings))
-        run.manifest.check_same(same | {"precision": engine.precision}, settings.out)
-        job.seed = run.manifest.settings["seed"]
-        run.request(loaded.indices)
-        yield Attempt(run, loaded, job, engine)
+    job.prepare(len(loaded.indices))
+    loaded.dataset.check_classes(job.classes)
+    run = run or Run.start(settings.out, describe(job, loaded, settings))
+    run.manifest.check_same(same | {"precision": job.precision}, settings.out)
+    job.seed = run.manifest.settings["seed"]
+    run.request(loaded.indices)
+    yield Attempt(run, loaded, job)
 
 
 def rehearse(settings: RunSettings, device: str) -> tuple[range, dict[str, Any]]:
@@ -96,8 +94,8 @@ def rehearse(settings: RunSettings, device: str) -> tuple[range, dict[str, Any]]
     same = identity(job, loaded, settings) | settings.fixed() | {"device": device}
     if run:
         run.manifest.check_same(same, settings.out)
-    with job.engine() as engine:
-        loaded.dataset.check_classes(engine.classes)
+    job.prepare(0)
+    loaded.dataset.check_classes(job.classes)
     return loaded.indices, same
 
 
@@ -110,14 +108,14 @@ def _sample(started: Attempt, todo: list[int], progress: bool, saved: Callable[[
     run, loaded = started.run, started.loaded
     labels = {index: int(loaded.dataset.labels[index]) for index in todo}
     keep = run.manifest.settings["keep_gradients"]
-    outcomes = started.job.outcomes(
-        started.engine, loaded.inputs(todo), len(todo), labels=labels, gradients=keep, progress=progress
-    )
-    append, clock = run.appender(), time.monotonic()
-    for count, outcome in enumerate(outcomes):
+    append, clock, first = run.appender(), time.monotonic(), True
+
+    def save(outcome: Outcome) -> None:
+        nonlocal clock, first
         summary = outcome.summary
-        if count == 0:
+        if first:
             tables.discard(run)
+            first = False
         if outcome.gradient is not None:  # before the record, which says that the input is done
             for index, gradient in zip(summary.index, outcome.gradient, strict=True):
                 with whole_file(run.gradient_path(index)) as file:
@@ -126,6 +124,10 @@ def _sample(started: Attempt, todo: list[int], progress: bool, saved: Callable[[
         seconds = (clock - last) * summary.samples / summary.samples.sum()
         append(Records(summary, outcome.certificates, labels_of(summary, labels), seconds))
         saved()
+
+    started.job.certify(
+        loaded.inputs, todo, save, lambda fault: None, labels=labels, gradients=keep, progress=progress
+    )
 
 
 def _device(settings: RunSettings) -> str | None:

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import submitit
 from submitit.core.utils import FailedJobError
-from tqdm import tqdm
 
-from certens.console import redraw_seconds
+from certens.console import progress_bar
 from certens.errors import InputError
 from certens.runs.manifest import check_settings
 from certens.runs.progress import Follower
@@ -72,9 +71,7 @@ def wait(queued: Queued) -> str | None:
     """Show progress until the jobs have ended. As soon as one leaves inputs undone, says which and why."""
     follower, pause, wanted = Follower(queued.folder), 0.5, set(queued.inputs)
     jobs = [job for job in (*queued.earlier, *queued.new) if not wanted.isdisjoint(job.inputs)]
-    with tqdm(
-        total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs", mininterval=redraw_seconds()
-    ) as bar:
+    with progress_bar(total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs") as bar:
         while True:
             states = {job.id: job for job in known_jobs(queued.folder)}
             missing = wanted - follower.done()

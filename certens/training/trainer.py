@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from certens.certification.monitor import Monitor
-from certens.console import note, redraw_seconds
+from certens.console import note, progress_bar, redraw_seconds
 from certens.data import Dataset
 from certens.errors import InputError
 from certens.models import Normalization, read_checkpoint, save_checkpoint
@@ -134,7 +133,9 @@ def _monitor(learner: Learner, settings: TrainSettings, data: Split) -> Monitor:
 def _epoch(learner: Learner, batches: Batches, epoch: int, title: str) -> float:
     # A terminal shows a bar that then goes; a job's log gets one only when an epoch is long.
     interval = redraw_seconds(in_a_log=60)
-    with tqdm(desc=title, total=len(batches), leave=False, delay=interval, mininterval=interval) as bar:
+    with progress_bar(
+        desc=title, total=len(batches), leave=False, delay=interval, mininterval=interval
+    ) as bar:
         try:
             return learner.train(batches, epoch, bar.update)
         except torch.OutOfMemoryError:

@@ -170,9 +170,8 @@ def test_order_2_on_one_coordinate_stays_true_and_never_scales_up_a_negative_cur
     model = Voter(lambda s, t: (s > 0.05) & (s < 1.6), np.array([[1.0], [0.0]]))
     threats, inputs = ["l1", certens.Threat("l2", basis=[[1.0]])], torch.zeros(3, 1)
     job = Job([model], inputs, Settings(sigma=SIGMA, n=500_000, n0=2000, seed=0, order=2, threats=threats))
-    with job.engine() as engine:
-        outcomes = list(job.outcomes(engine, enumerate(inputs), len(inputs)))
-    for outcome in outcomes:
+    job.prepare(len(inputs))
+    for outcome in job.outcomes(lambda indices: inputs, range(len(inputs))):
         radius, eta = outcome.certificates.radius / SIGMA, bounds(outcome.summary, job.method).curvature
         assert (radius <= 0.291).all()
         assert (radius[..., 3] > 0.26).all()  # first order gives about 0.24

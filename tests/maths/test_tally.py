@@ -25,8 +25,8 @@ def test_a_summary_holds_the_statistics_of_the_samples_after_the_pilot():
     threats = [certens.Threat("l1", mask=mask), certens.Threat("l2", basis=basis), "l1"]
     settings = Settings(sigma=1.0, n=n, seed=0, order=2, threats=threats, batch_size=64, compile=False)
     job = Job([Recorder(seen)], torch.zeros(1, 6), settings)
-    with job.engine() as engine:
-        (outcome,) = job.outcomes(engine, [(0, torch.zeros(6))], 1)
+    job.prepare(1)
+    (outcome,) = job.outcomes(lambda indices: torch.zeros(1, 6), [0])
     everything = torch.cat(seen)[-n - 100 :].double().numpy()
     hits = (everything[:, :3] + [1, 0, 0]).argmax(1) == 0
     w, hit, summary = everything[100:], hits[100:], outcome.summary

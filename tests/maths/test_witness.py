@@ -23,8 +23,8 @@ def solved(shifts, **settings):
     inputs = torch.tensor(shifts)[:, None, None, None] * torch.ones(3, 2, 2) / 12**0.5
     threats = ["l2", "l1", "linf", "l2:red", "l1:red", "linf:red"]
     job = Job([Curved()], inputs, Settings(sigma=1.0, seed=0, threats=threats, **{"n": 20_000} | settings))
-    with job.engine() as engine:
-        (outcome,) = job.outcomes(engine, enumerate(inputs), len(inputs))
+    job.prepare(len(inputs))
+    (outcome,) = job.outcomes(lambda indices: inputs, range(len(inputs)))
     return outcome.summary, job.method, outcome.certificates
 
 
