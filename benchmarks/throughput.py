@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import certens
 from benchmarks import textbook
 from benchmarks.timing import apart, limits, peak_gigabytes, timed
+from certens.engine.devices import keep_freed_memory
 from certens.models import CifarResNet, Classifier
-from certens.sampling.engine import keep_freed_memory
 
 SIGMA = 0.25
 

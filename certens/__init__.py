@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from certens.certification.api import predict as predict
     from certens.certification.monitor import Monitor as Monitor
     from certens.certification.result import Result as Result
+    from certens.certification.smooth import Smooth as Smooth
     from certens.geometry import best_weights as best_weights
     from certens.maths.first_order import first_order_radius as first_order_radius
     from certens.maths.regimes import regimes as regimes
@@ -24,6 +25,7 @@ _HOMES = {
     "certify": "certification.api",
     "predict": "certification.api",
     "Monitor": "certification.monitor",
+    "Smooth": "certification.smooth",
     "Result": "certification.result",
     "best_weights": "geometry",
     "first_order_radius": "maths.first_order",

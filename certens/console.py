@@ -20,8 +20,8 @@ def redraw_seconds(*, in_a_log: float = 10) -> float:
 
 def progress_bar(**options: Any) -> "tqdm":
     """A bar with these options of tqdm's."""
-    bar: tqdm = _bar_class()(**{"mininterval": redraw_seconds(), "smoothing": 0.05} | options)
-    return bar
+    chosen: dict[str, Any] = {"mininterval": redraw_seconds(), "smoothing": 0.05} | options
+    return _bar_class()(**chosen)
 
 
 @cache

@@ -3,3 +3,8 @@
 
 class InputError(ValueError):
     """Bad settings, data, files or models. The message names the cause and the remedy in a line or two."""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, for a message of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

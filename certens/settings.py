@@ -11,7 +11,7 @@ from typing import Any
 
 from certens.errors import InputError
 
-# Float32 noise is coarse beyond five deviations, and larger samples would start to rest on that tail.
+# Larger samples would claim miss probabilities that the tails of float32 noise do not resolve.
 MOST_SAMPLES = 10**7
 
 

@@ -1,15 +1,17 @@
 """`certify` and `predict`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from certens.certification.inputs import Models, as_batch, as_labels, as_members, reader
+from certens.certification import layout
+from certens.certification.inputs import Models, as_batch, as_labels, as_members, has_channels_last, reader
 from certens.certification.job import Job
 from certens.certification.result import Result, assemble
-from certens.certification.smoothing import Answers, Smoothing, check_predictable
+from certens.certification.smoothing import Smoothing, check_predictable
 from certens.settings import Sampling, Settings
 
 
@@ -34,10 +36,14 @@ def certify(
     chosen, members = Settings(sigma=sigma, **settings), as_members(models)
     batch = as_batch(inputs, members)
     truth = None if labels is None else dict(enumerate(as_labels(labels, len(batch)).tolist()))
+    permuted = has_channels_last(np.shape(inputs), members)
+    if permuted:
+        chosen = replace(chosen, threats=layout.threats_channels_first(chosen.threats, np.shape(inputs)[1:]))
     job = Job(members, batch, chosen)
-    job.prepare(len(batch))
     outcomes = job.outcomes(reader(batch), range(len(batch)), labels=truth, gradients=True, progress=progress)
-    return assemble(outcomes, job.method, job.panel, job.seed, job.precision)
+    if permuted:
+        outcomes = list(map(layout.gradient_channels_last, outcomes))
+    return assemble(outcomes, job.method, job.panel, job.seed, job.precision, job.refusals)
 
 
 def predict(
@@ -52,12 +58,4 @@ def predict(
     check_predictable(chosen)
     batch = as_batch(inputs, members)
     smoothing = Smoothing(members, batch, chosen)
-    smoothing.prepare(len(batch))
-    answers = np.empty(len(batch), np.int64)
-
-    def keep(found: Answers) -> None:
-        answers[found.index] = found.prediction
-
-    # A replay overwrites every answer, so there is nothing to withdraw.
-    smoothing.predict(reader(batch), range(len(batch)), keep, lambda fault: None, progress=progress)
-    return torch.from_numpy(answers)
+    return torch.from_numpy(smoothing.answers(reader(batch), len(batch), progress=progress))

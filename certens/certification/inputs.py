@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from certens.data import to_float
+from certens.engine.copies import unwrapped
 from certens.errors import InputError
 from certens.maths.normal import Integers
 from certens.models import Classifier
-from certens.sampling.isolation import unwrapped
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -21,12 +20,14 @@ _STRAY = 0.01
 
 
 def as_members(models: Models) -> list[nn.Module]:
-    members = list(models) if isinstance(models, Sequence | nn.ModuleList) else [models]
+    """A `ModuleList` is a list of members, unless it has been made into a model."""
+    listed = isinstance(models, nn.ModuleList) and models.forward.__name__ == nn.Module.forward.__name__
+    members = list(models) if listed or isinstance(models, Sequence) else [models]  # type: ignore[arg-type]
     if not members or not all(isinstance(member, nn.Module) for member in members):
         raise InputError(
             "Give an nn.Module or a list of them. For a checkpoint, use certens.load_model(path)."
         )
-    return [unwrapped(member) for member in members]
+    return members  # type: ignore[return-value]
 
 
 def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
@@ -36,13 +37,19 @@ def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
         raise InputError(
             f"The inputs must be a batch of one or more, but have the shape {tuple(batch.shape)}."
         )
-    channels = {len(member.normalization.mean) if isinstance(member, Classifier) else 0 for member in members}
-    if channels == {3} and batch.ndim == 4 and batch.shape[1] != 3 and batch.shape[3] == 3:
+    if has_channels_last(batch.shape, members):
         batch = batch.permute(0, 3, 1, 2)
     rows = max(2**22 // batch[0].numel(), 1)
     for start in range(0, len(batch), rows):
         check_values(to_float(batch[start : start + rows]), range(start, start + rows), members)
     return batch
+
+
+def has_channels_last(shape: Sequence[int], members: Sequence[nn.Module]) -> bool:
+    """Whether a batch of this shape is of colour images that must be permuted for the loaded models."""
+    loaded = map(unwrapped, members)
+    channels = {len(member.normalization.mean) if isinstance(member, Classifier) else 0 for member in loaded}
+    return channels == {3} and len(shape) == 4 and shape[1] != 3 and shape[3] == 3
 
 
 def check_values(batch: Tensor, indices: Sequence[int], members: Sequence[nn.Module]) -> None:
@@ -52,7 +59,7 @@ def check_values(batch: Tensor, indices: Sequence[int], members: Sequence[nn.Mod
         raise InputError(
             f"Input {indices[int(bad[0])]} has values that are not finite. Mend it or leave it out."
         )
-    if any(isinstance(member, Classifier) for member in members):
+    if any(isinstance(unwrapped(member), Classifier) for member in members):
         low, high = Classifier.input_range
         if len(bad := ((flat - flat.clamp(low, high)).abs().mean(1) > _STRAY).nonzero()):
             row = flat[int(bad[0])]
@@ -77,19 +84,11 @@ def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
     """The σ that was asked for, or else the one that every member was trained with."""
     if asked is not None:
         return float(asked)
-    recorded = {member.sigma if isinstance(member, Classifier) else None for member in members}
+    recorded = {
+        member.sigma if isinstance(member, Classifier) else None for member in map(unwrapped, members)
+    }
     if len(recorded) > 1 or not (sigma := recorded.pop()):
         raise InputError(
             "Give sigma (--sigma), the deviation of the noise: the models record none, or not the same."
         )
     return sigma
-
-
-def probe_batch(examples: Tensor, sigma: float, device: torch.device) -> Tensor:
-    """A few noisy inputs. Their noise is fixed and their number is prime, unlike a layer's sizes."""
-    rows = 3 if examples[0].numel() > 2**15 else 13
-    clean = to_float(examples[:rows]).cpu()[torch.arange(rows, device="cpu") % len(examples[:rows])]
-    noise = torch.empty_like(clean, memory_format=torch.contiguous_format)
-    return (
-        (noise.normal_(0, sigma, generator=torch.Generator().manual_seed(0)) + clean).contiguous().to(device)
-    )

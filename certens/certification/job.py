@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from certens.certification.smoothing import Read, Smoothing, Withdraw
+from certens.engine.engine import Engine
 from certens.errors import InputError
 from certens.maths import stopping
 from certens.maths.bounds import Method
@@ -37,8 +38,10 @@ class Outcome:
 
 
 class Job(Smoothing):
-    def __init__(self, members: Sequence[nn.Module], examples: Tensor, settings: Settings) -> None:
-        super().__init__(members, examples, settings)
+    def __init__(
+        self, members: Sequence[nn.Module], examples: Tensor, settings: Settings, engine: Engine | None = None
+    ) -> None:
+        super().__init__(members, examples, settings, engine)
         self.settings, self.shape = settings, tuple(examples.shape[1:])
         self.balls = resolve(settings.threats, self.shape)
         self._targets = [
@@ -69,7 +72,7 @@ class Job(Smoothing):
         gradients: bool = False,
         progress: bool = False,
     ) -> None:
-        """Sample and solve these inputs, after `prepare`. They go to `keep` as they finish, in any order.
+        """Sample and solve these inputs. They go to `keep` as they finish, in any order.
 
         If an audit fails, `withdraw` must take back all that was kept. The same noise is then replayed in a
         safer form, or the job stops with the cause.

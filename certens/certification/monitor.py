@@ -15,6 +15,8 @@ from certens.certification.inputs import Models, as_batch, as_members, choose_si
 from certens.certification.job import Job, labels_of
 from certens.certification.ranks import Ranks, training_group
 from certens.certification.subset import subset
+from certens.engine.devices import gpu_of
+from certens.engine.engine import Engine
 from certens.errors import InputError
 from certens.settings import MOST_SAMPLES, Settings, check_integer
 
@@ -52,6 +54,7 @@ class Monitor:
         distributed: bool = True,
         precision: str | None = None,
         batch_size: int | None = None,
+        form: str | None = None,
     ) -> None:
         self._members, self._prefix, self._distributed = as_members(model), prefix, distributed
         self._group = training_group(model if isinstance(model, nn.Module) else model[0])
@@ -69,6 +72,7 @@ class Monitor:
             classifiers=["logits"] if len(self._members) > 1 else None,
             precision=precision,
             batch_size=batch_size,
+            form=form,
             compile=False,
         )
         if not self.radii or not all(0 <= radius < math.inf for radius in self.radii):
@@ -85,6 +89,7 @@ class Monitor:
         inputs, self.labels = subset(data, size, seed, self._device())
         self.inputs = as_batch(inputs, self._members)
         self._shared = False
+        self._engine = Engine(self._members)
         self._allowance()
 
     @torch.inference_mode(False)  # gloo's threads cannot write to tensors that were made in inference mode
@@ -120,7 +125,7 @@ class Monitor:
             if not places:
                 return verdicts
             settings = replace(self._settings, n=self._allowance() - _PILOT, device=str(self._device()))
-            job = Job(self._members, self.inputs, settings)
+            job = Job(self._members, self.inputs, settings, self._engine)
             job.prepare(len(places))
             self._check_labels(job.classes)
             for outcome in job.outcomes(reader(self.inputs), places, labels=labels):
@@ -151,8 +156,7 @@ class Monitor:
 
     def _device(self) -> torch.device:
         """The GPU that the model is on now, or else the CPU."""
-        held = (tensor for member in self._members for tensor in chain(member.parameters(), member.buffers()))
-        return next((tensor.device for tensor in held if tensor.is_cuda), torch.device("cpu"))
+        return gpu_of(self._members) or torch.device("cpu")
 
 
 def _fewest_samples(radius: float, sigma: float, alpha: float) -> int:

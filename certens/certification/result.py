@@ -1,7 +1,7 @@
 """What a certification gives back."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,9 +47,18 @@ class Result(Certified):
     index: Tensor
     seed: int
     precision: str
+    form: str  # in which the members ran; several are joined by commas
+    refusals: list[str]  # why any other that was tried did not
 
 
-def assemble(outcomes: Iterable[Outcome], method: Method, panel: Panel, seed: int, precision: str) -> Result:
+def assemble(
+    outcomes: Iterable[Outcome],
+    method: Method,
+    panel: Panel,
+    seed: int,
+    precision: str,
+    refusals: Sequence[str] = (),
+) -> Result:
     """The outcomes as one result, sorted by index."""
     parts = list(outcomes)
     summary = Summary.join([part.summary for part in parts])
@@ -91,6 +100,8 @@ def assemble(outcomes: Iterable[Outcome], method: Method, panel: Panel, seed: in
         index=tensor(summary.index),
         seed=seed,
         precision=precision,
+        form=", ".join(dict.fromkeys(form for part in parts for form in part.forms if form != "unused")),
+        refusals=list(refusals),
     )
 
 

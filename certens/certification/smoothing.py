@@ -5,11 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from certens.certification.inputs import choose_sigma, probe_batch
+from certens.certification.inputs import choose_sigma
 from certens.console import note, progress_bar
+from certens.data import to_float
+from certens.engine.choosing import Request
+from certens.engine.devices import choose_device
+from certens.engine.engine import Engine
+from certens.engine.faults import Caught
+from certens.engine.faults import Fault as Fault
+from certens.engine.forms import table
 from certens.errors import InputError
 from certens.maths import binomial
 from certens.maths.certificates import ABSTAIN
@@ -17,23 +24,13 @@ from certens.maths.normal import Integers
 from certens.maths.panel import Panel
 from certens.maths.regimes import simplex_weights, top_two
 from certens.maths.tally import Tally
-from certens.sampling.engine import Engine, choose_device
-from certens.sampling.isolation import isolated, own_randomness
+from certens.sampling.noise import check_digits
 from certens.sampling.sampler import Plan, Sampler
 from certens.settings import Sampling
 
+_EXAMPLES = 5
+
 Read = Callable[[Sequence[int]], Iterable[Tensor]]  # the inputs at these indices, as often as it is asked
-
-
-@dataclass(frozen=True)
-class Fault:
-    """An audit found that this member's form does not compute the model. Nothing that it touched counts."""
-
-    member: int
-    form: str
-    reason: str
-
-
 Withdraw = Callable[[Fault], object]
 
 
@@ -47,36 +44,55 @@ class Answers:
 
 
 class Smoothing:
-    """Making one runs no model. `prepare` does, and settles `classes` and `precision`."""
+    """Making one runs no model. `prepare` does, and so does sampling, which need not wait for it."""
 
-    def __init__(self, members: Sequence[nn.Module], examples: Tensor, settings: Sampling) -> None:
-        """`examples` are a few of the inputs, on which the models and their forms are checked."""
-        self._members, self._examples, self._sampling = members, examples, settings
+    def __init__(
+        self, members: Sequence[nn.Module], examples: Tensor, settings: Sampling, engine: Engine | None = None
+    ) -> None:
+        """The models are examined on `examples`, a few of the inputs. An `engine` of theirs may be reused."""
+        self._examples, self._sampling = to_float(examples[:_EXAMPLES]), settings
         self.sigma = choose_sigma(settings.sigma, members)
         self.seed = secrets.randbits(32) if settings.seed is None else int(settings.seed)
         self.device = choose_device(settings.device, members)
         weights = simplex_weights(settings.weights, len(members)).tolist()
         self.panel = Panel.of(weights, settings.consensus, settings.classifiers)
+        self._engine = engine or Engine(members)
+        self._request = Request(
+            self.panel,
+            self.sigma,
+            self.device,
+            tuple(examples.shape[1:]),
+            _number_format(members, self._examples, settings.precision),
+            settings.precision,
+            settings.form and table.named(settings.form).name,
+            settings.batch_size,
+            settings.compile,
+        )
 
     def prepare(self, count: int, avoid: Sequence[Fault] = ()) -> None:
         """Check the models, and choose their forms for a job of `count` inputs, but none of `avoid`."""
-        with isolated(self._members, self.device):
-            probe = probe_batch(self._examples, self.sigma, self.device)
-            self._engine = Engine(self._members, self.panel, probe, self.sigma, self._sampling)
-            self._engine.prepare(max(count, 1) * self._expected_samples())
+        with self._engine.session(self.device):
+            self._prepare(count, avoid)
 
     @property
     def classes(self) -> int:
-        return self._engine.classes
+        return self._engine.runner.classes
 
     @property
     def precision(self) -> str:
-        return self._engine.precision
+        return self._engine.runner.precision
+
+    @property
+    def refusals(self) -> list[str]:
+        return self._engine.runner.refusals
 
     def scores(self, batch: Tensor) -> list[Tensor | None]:
         """Each model's own scores on the CPU, whatever the form and precision. None for one that draws."""
-        with isolated(self._members, self.device), own_randomness(self.device, 0):
-            return [member(batch.clone()) for member in self._members]
+        references = [checker.member.reference for checker in self._engine.runner.checkers]
+        with self._engine.session(self.device):
+            return [
+                None if each.draws else each.alone(batch.to(self._request.dtype)).cpu() for each in references
+            ]
 
     def predict(
         self,
@@ -99,9 +115,24 @@ class Smoothing:
         plan = Plan(self.sigma, self.seed, n0=0, looks=(self._sampling.n,))
         self._sample(plan, read, indices, answer, withdraw, progress)
 
+    def answers(self, read: Read, count: int, *, progress: bool = False) -> Integers:
+        """What `predict` gives in the end for the first `count` inputs."""
+        answers = np.empty(count, np.int64)
+
+        def keep(found: Answers) -> None:
+            answers[found.index] = found.prediction
+
+        # A replay overwrites every answer, so there is nothing to withdraw.
+        self.predict(read, range(count), keep, lambda fault: None, progress=progress)
+        return answers
+
     def _expected_samples(self) -> int:
         """For each input."""
         return self._sampling.n
+
+    def _prepare(self, count: int, avoid: Sequence[Fault] = ()) -> None:
+        samples = max(count * self._expected_samples(), 1)
+        self._engine.prepare(self._request, self._examples, samples, avoid)
 
     def _sample(
         self,
@@ -112,21 +143,63 @@ class Smoothing:
         withdraw: Withdraw,
         progress: bool,
     ) -> None:
+        """A replay has the same noise, pilot included, since fresh noise would spend α twice."""
+        with self._engine.session(self.device):
+            self._prepare(len(indices))
+            while fault := self._pass(plan, read, indices, keep, progress):
+                withdraw(fault)
+                note(
+                    f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
+                    "All that it ran in that form is withdrawn."
+                )
+                self._engine.distrust(fault)
+            self._engine.served(len(indices) * self._expected_samples())
+
+    def _pass(
+        self,
+        plan: Plan,
+        read: Read,
+        indices: Sequence[int],
+        keep: Callable[[list[Tally], tuple[str, ...]], None],
+        progress: bool,
+    ) -> Fault | None:
+        """Sample every input, or as many as come before an audit fails."""
+        engine, done = self._engine, 0
         if progress:
-            note(f"Sampling on {self._engine.description}.")
-        total, done = len(indices) * (plan.n0 + plan.looks[-1]), 0
-        bar: tqdm
-        with (
-            isolated(self._members, self.device),
-            progress_bar(total=total, disable=not progress, unit=" samples", unit_scale=True) as bar,
-        ):
-            for tallies in Sampler(self._engine, plan, bar.update).tallies(
-                zip(indices, read(indices), strict=True)
-            ):
-                keep(tallies, tuple(self._engine._forms))
+            note("\n".join([f"Sampling on {engine.runner.description}.", *engine.runner.refusals]))
+        inputs = ((index, self._checked(index, x)) for index, x in zip(indices, read(indices), strict=True))
+        total = len(indices) * (plan.n0 + plan.looks[-1])
+        with progress_bar(total=total, disable=not progress, unit=" samples", unit_scale=True) as bar:
+
+            def finished(tallies: list[Tally], forms: tuple[str, ...]) -> None:
+                nonlocal done
+                keep(tallies, forms)
                 done += len(tallies)
                 bar.total -= sum(plan.looks[-1] - int(tally.counts[0].sum()) for tally in tallies)
                 bar.set_postfix_str(f"{done}/{len(indices)} inputs", refresh=False)
+
+            try:
+                Sampler(engine, self.panel, plan, finished, bar.update).run(inputs)
+            except Caught as caught:
+                return caught.fault
+        return None
+
+    def _checked(self, index: int, x: Tensor) -> Tensor:
+        wanted = self._request
+        if x.shape != wanted.shape or torch.promote_types(x.dtype, wanted.dtype) != wanted.dtype:
+            raise InputError(
+                f"Input {index} is {x.dtype} {tuple(x.shape)}, but the first are "
+                f"{wanted.dtype} {wanted.shape}. Give all inputs one shape and type."
+            )
+        x = x.to(wanted.dtype)
+        check_digits(index, x, self.sigma)
+        return x
+
+
+def _number_format(members: Sequence[nn.Module], examples: Tensor, precision: str | None) -> torch.dtype:
+    """Of the inputs and the noise: float64 if the inputs, any weights or the precision have it."""
+    types = {examples.dtype, *(weight.dtype for member in members for weight in member.parameters())}
+    return torch.float64 if torch.float64 in types or precision == "float64" else torch.float32
 
 
 def check_predictable(settings: Sampling) -> None:

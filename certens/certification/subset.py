@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from certens.certification.inputs import as_labels
 from certens.data import Dataset, to_float
+from certens.engine.randomness import own_randomness
 from certens.errors import InputError
 from certens.maths.normal import Integers
-from certens.sampling.isolation import own_randomness
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Adding one input's votes and noise into counts and sums, on the device and without waiting for it."""
+"""Adding a round's votes and noise into counts and sums, on the device and without waiting for it."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from certens.maths.tally import Features
+from certens.sampling.rounds import Batch, Piece, Round
 
 _HELD_NUMBERS = 2**23  # a product of many rows at once repays the pass over a large matrix
 _STRIP = 512
+_SEGMENTS_AT_ONCE = 32  # in one product, whose cost for each row grows with their number
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class Projection:
     basis: Tensor
 
     @staticmethod
-    def of(features: Features, device: torch.device) -> "Projection":
-        basis = torch.from_numpy(features.basis).to(device, torch.float32)
-        return Projection(torch.from_numpy(features.coordinates).to(device), basis)
+    def of(features: Features, like: Tensor) -> "Projection":
+        basis = torch.from_numpy(features.basis).to(like.device, like.dtype)
+        return Projection(torch.from_numpy(features.coordinates).to(like.device), basis)
 
     def __len__(self) -> int:
         return len(self.coordinates) + len(self.basis)
@@ -34,49 +36,74 @@ class Projection:
 
 
 class Accumulator:
-    """The arrays of a `Tally`. `counts` has one more class, for samples whose scores are not finite.
+    """The arrays of a round's tallies: counts and sums for each segment, and second moments for each input.
 
-    Products are formed in float32 and added across batches in float64.
+    `counts` has one more class, for samples whose scores are not finite. Products are formed in the noise's
+    own type, and added across batches in float64.
     """
 
     def __init__(
-        self, classifiers: int, classes: int, x: Tensor, top: Tensor | None, projection: Projection | None
+        self, samples: Round, classifiers: int, classes: int, top: Tensor, projection: Projection | None
     ) -> None:
-        """With `top`, the class of each classifier, it keeps sums; with a projection, second moments too."""
-        self._top, self._projection = top, projection
-        self._held: list[tuple[Tensor, Tensor]] = []
-        self._held_numbers = 0
-        self.counts = x.new_zeros(classifiers, classes + 1, dtype=torch.int64)
-        self.sums = self.moments = None
-        if top is not None:
-            self.sums = x.new_zeros(2, classifiers + 1, x.numel(), dtype=torch.float64)
-            if projection is not None:
-                self.moments = x.new_zeros(classifiers, len(projection), len(projection), dtype=torch.float64)
+        """The first segments keep sums. `top` is (those segments, classifiers): the pilot's classes."""
+        self._samples, self._top, self._projection = samples, top, projection
+        inputs = samples.inputs
+        self.counts = inputs.new_zeros(len(samples.segments), classifiers, classes + 1, dtype=torch.int64)
+        self.sums = inputs.new_zeros(len(top), classifiers + 1, inputs.shape[1:].numel(), dtype=torch.float64)
+        self.moments: dict[int, Tensor] = {}  # by the input's place in the round
+        self._classifier = torch.arange(classifiers, device=inputs.device)[:, None]
+        self._held: list[tuple[Tensor, Tensor]] = []  # rows of one input, on their way into its moments
+        self._holder = self._held_numbers = 0
 
-    def add(self, votes: Tensor, noise: Tensor, half: int) -> None:
+    def add(self, batch: Batch, votes: Tensor, noise: Tensor) -> None:
         """`votes` is (classifiers, rows) and `noise` (rows, d)."""
-        self.counts.scatter_add_(1, votes, torch.ones_like(votes))
-        if self.sums is None or self._top is None:
+        _, classifiers, classes = self.counts.shape
+        cells = ((batch.segment * classifiers + self._classifier) * classes + votes).flatten()
+        self.counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
+        summed = [piece for piece in batch.pieces if piece.segment < len(self._top)]
+        if not summed:
             return
-        missed = votes != self._top[:, None]
-        self.sums[half].add_(functional.pad(missed.float(), (0, 0, 0, 1), value=1.0) @ noise)
+        rows = summed[-1].rows.stop
+        missed = votes[:, :rows] != self._top.index_select(0, batch.segment[:rows]).T
+        weights = functional.pad(missed.to(noise.dtype), (0, 0, 0, 1), value=1.0)
+        for start in range(0, len(summed), _SEGMENTS_AT_ONCE):
+            self._add_sums(summed[start : start + _SEGMENTS_AT_ONCE], batch.segment, weights, noise)
         if self._projection is not None:
-            self._held.append((self._projection(noise), missed))
-            self._held_numbers += len(noise) * len(self._projection)
-            if self._held_numbers >= _HELD_NUMBERS:
-                self.flush()
+            features = self._projection(noise[:rows])
+            for piece in summed:
+                self._hold(
+                    self._samples.segments[piece.segment].owner, features[piece.rows], missed[:, piece.rows]
+                )
 
     def flush(self) -> None:
-        """Add the rows that were held back into the upper triangle of the second moments."""
-        if self.moments is None or not self._held:
+        """Add the rows that were held back into the upper triangle of their input's second moments."""
+        if not self._held:
             return
         features = torch.cat([rows for rows, _ in self._held])
-        for moments, missed in zip(
-            self.moments, torch.cat([flags for _, flags in self._held], 1), strict=True
-        ):
+        flags = torch.cat([missed for _, missed in self._held], 1)
+        if self._holder not in self.moments:
+            size = features.shape[1]
+            self.moments[self._holder] = features.new_zeros(len(flags), size, size, dtype=torch.float64)
+        for moments, missed in zip(self.moments[self._holder], flags, strict=True):
             # Picking out the misses saves work, but on a GPU the host would have to wait for their number.
             rows = features * missed[:, None] if features.is_cuda else features[missed]
             for start in range(0, len(moments) if len(rows) else 0, _STRIP):
                 strip = slice(start, start + _STRIP)
                 moments[strip, start:].add_(rows[:, strip].T @ rows[:, start:])
         self._held, self._held_numbers = [], 0
+
+    def _add_sums(self, pieces: list[Piece], segment: Tensor, weights: Tensor, noise: Tensor) -> None:
+        """One product for all of these pieces: each has weights of its own, which are 0 outside its rows."""
+        rows = slice(pieces[0].rows.start, pieces[-1].rows.stop)
+        first, stop = pieces[0].segment, pieces[-1].segment + 1
+        own = weights[None, :, rows]
+        if len(pieces) > 1:
+            own = own * (segment[rows] == torch.arange(first, stop, device=noise.device)[:, None, None])
+        self.sums[first:stop].add_((own.flatten(0, 1) @ noise[rows]).view(len(pieces), len(weights), -1))
+
+    def _hold(self, owner: int, features: Tensor, missed: Tensor) -> None:
+        if owner != self._holder or self._held_numbers >= _HELD_NUMBERS:
+            self.flush()
+        self._holder = owner
+        self._held.append((features, missed))
+        self._held_numbers += features.numel()

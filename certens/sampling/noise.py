@@ -1,67 +1,67 @@
-"""Random streams that depend only on the seed, the input's index and the kind of device."""
+"""Filling a batch: its noise, its noisy inputs and the mixture's draws."""
 
-import math
-from dataclasses import dataclass
+import logging
+from concurrent.futures import Executor
+from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-# Numbers and rows in a block, at most. Changing them changes every seeded result.
-_BLOCK = {"cpu": (2**16, 2**10), "cuda": (2**22, 2**14)}
-_STRIDE = 0x9E3779B97F4A7C15  # odd, so its first 2³² multiples differ even in their low 32 bits
+from certens.errors import InputError
+from certens.sampling.rounds import Batch, Round
+from certens.sampling.streams import Blocks
+
+_FINEST = 256  # steps of the number format within one σ, at least
 
 
-@dataclass(frozen=True)
-class Stream:
-    """Names the pilot or the estimation sample of one input."""
+class Buffers:
+    """One batch. Rows past its end keep older samples, which some forms run and nothing counts."""
 
-    key: int
-    pilot: bool
+    def __init__(self, example: Tensor, rows: int, sigma: float, mixture: bool, threads: Executor) -> None:
+        self.noisy = example[:1].repeat(rows, *[1] * (example.ndim - 1))
+        self.noise = torch.empty_like(self.noisy)
+        self.draws = example.new_zeros(rows, dtype=torch.float64)
+        self._sigma = sigma
+        self._normal = Blocks(tuple(example.shape[1:]), example.device, threads)
+        self._uniform = Blocks(None, example.device) if mixture else None
+        self._at_once = example.is_cuda and example.dtype == torch.float32 and kernel_works(example.device)
 
-    @staticmethod
-    def of(seed: int, index: int, *, pilot: bool) -> "Stream":
-        key = np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(1, np.uint64)
-        return Stream(int(key[0]), pilot)
+    def fill(self, samples: Round, batch: Batch) -> None:
+        if self._at_once:
+            from certens.sampling import noise_kernel
 
-
-class Source:
-    """Standard normal rows of one shape or, with no shape, uniform numbers for the mixture's draws.
-
-    Rows come in blocks of a fixed size, each from its own seed, so any range of them can be drawn whatever
-    the batch. No two blocks of one input share a seed, though torch's CPU generator keeps only 32 bits.
-    """
-
-    def __init__(self, shape: tuple[int, ...] | None, device: torch.device) -> None:
-        numbers, most_rows = _BLOCK[device.type]
-        self._uniform = shape is None
-        self._rows = min(power_of_two(numbers / math.prod(shape or ())), most_rows)
-        dtype = torch.float64 if self._uniform else torch.float32
-        self._block = torch.empty(self._rows, *shape or (), dtype=dtype, device=device)
-        self._generator = torch.Generator(device)
-        self._held: int | None = None
-
-    def fill(self, out: Tensor, stream: Stream, start: int) -> None:
-        """Write the stream's rows from `start` on into `out`, which is contiguous."""
-        filled = 0
-        while filled < len(out):
-            block, offset = divmod(start + filled, self._rows)
-            count = min(self._rows - offset, len(out) - filled)
-            seed = (stream.key + _STRIDE * (4 * block + 2 * self._uniform + stream.pilot)) % 2**64
-            if count == self._rows:
-                self._draw(out[filled : filled + count], seed)
-            else:  # the rest of this block is likely to be wanted next
-                if seed != self._held:
-                    self._draw(self._block, seed)
-                    self._held = seed
-                out[filled : filled + count] = self._block[offset : offset + count]
-            filled += count
-
-    def _draw(self, block: Tensor, seed: int) -> None:
-        draw = block.uniform_ if self._uniform else block.normal_
-        draw(generator=self._generator.manual_seed(seed))
+            noise_kernel.fill(samples, batch, self._sigma, self.noise, self.noisy, self.draws)
+            return
+        places = [(piece.rows, samples.segments[piece.segment], piece.start) for piece in batch.pieces]
+        self._normal.fill([(self.noise[rows], segment.stream, start) for rows, segment, start in places])
+        if self._uniform:
+            self._uniform.fill([(self.draws[rows], segment.stream, start) for rows, segment, start in places])
+        for rows, segment, _ in places:
+            torch.add(
+                samples.inputs[segment.owner], self.noise[rows], alpha=self._sigma, out=self.noisy[rows]
+            )
 
 
-def power_of_two(limit: float) -> int:
-    """The largest one that is at most `limit`, or 1."""
-    return 1 << max(int(limit).bit_length() - 1, 0)
+@cache
+def kernel_works(device: torch.device) -> bool:
+    """Whether Triton is here, and its kernel gives the numbers that the host computes for it."""
+    try:
+        from certens.sampling import noise_kernel
+
+        noise_kernel.check(device)
+    except Exception as error:  # it needs Linux, a C compiler and a recent GPU
+        logging.getLogger(__name__).info("Noise comes from torch's generator: %s", error)
+        return False
+    return True
+
+
+def check_digits(index: int, x: Tensor, sigma: float) -> None:
+    """Refuse noise that would be lost, or coarsened, when it is added to this input."""
+    size = float(x.abs().max())
+    if sigma < (least := _FINEST * torch.finfo(x.dtype).eps * size):
+        name = str(x.dtype).removeprefix("torch.")
+        remedy = "Give the inputs as float64, or centre them" if name == "float32" else "Centre the inputs"
+        raise InputError(
+            f"Input {index} reaches {size:.3g}, where {name} would round away noise of sigma={sigma:g}.\n"
+            f"{remedy}, or use a sigma of at least {1.01 * least:.3g}."
+        )

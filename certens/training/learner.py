@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from certens.engine.randomness import own_randomness
 from certens.errors import InputError
 from certens.models import CifarResNet, Classifier
-from certens.sampling.isolation import own_randomness
 from certens.training.batches import Batches, augmented
 from certens.training.settings import TORCHVISION, TrainSettings, cifar_depth
 

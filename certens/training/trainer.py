@@ -13,9 +13,9 @@ import torch
 from certens.certification.monitor import Monitor
 from certens.console import note, progress_bar, redraw_seconds
 from certens.data import Dataset
+from certens.engine.devices import choose_device
 from certens.errors import InputError
 from certens.models import Normalization, read_checkpoint, save_checkpoint
-from certens.sampling.engine import choose_device
 from certens.storage import check_same
 from certens.training.batches import Batches, Split, split
 from certens.training.folder import Folder, Row

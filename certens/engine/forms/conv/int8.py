@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from certens.sampling import tracing
-from certens.sampling.fused import Fused
+from certens.engine.forms.conv import tracing
+from certens.engine.forms.conv.fused import Fused
 
 _LARGEST_WEIGHT = 63  # without VNNI, two products are added in 16 bits, and larger weights would saturate
 _NUMBERS = 2**19  # in the made-up pictures

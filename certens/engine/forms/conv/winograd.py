@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from certens.engine.forms.conv.fused import Fused
+
 _FEWEST_CHANNELS = 128  # with fewer, the transforms cost what the products save
 _POINTS = (0, 1, -1, 0.5, -2, 2)  # these keep the error near 1e-6. Larger tiles would need worse ones.
 
 
-class Winograd(nn.Module):
+class Winograd(Fused):
     """A convolution and its bias, on tiles of 4×4 or 5×5 pixels, as three matrix products."""
 
     @staticmethod
@@ -22,8 +24,11 @@ class Winograd(nn.Module):
         wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
         return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and wide and min(height, width) >= 4
 
-    def __init__(self, weight: Tensor, height: int, width: int) -> None:
-        super().__init__()
+    def __init__(
+        self, layer: nn.Conv2d, input_shape: torch.Size, rectified: bool, dtype: torch.dtype
+    ) -> None:
+        super().__init__(layer, input_shape, rectified, dtype)
+        height, width = input_shape[2:]
         self.tile = min(4, 5, key=lambda m: (m + 2) ** 2 * math.ceil(height / m) * math.ceil(width / m))
         points = torch.tensor(_POINTS[: self.tile + 1], dtype=torch.float64)
 
@@ -34,18 +39,18 @@ class Winograd(nn.Module):
 
         self.before = values(self.tile + 2).inverse().T.float().contiguous()
         self.after = values(self.tile).T.float().contiguous()
-        taps = weight.permute(2, 3, 1, 0)
-        self.weight = (values(3).float() @ taps.reshape(9, -1)).view(-1, *taps.shape[2:])
+        taps = self.weight.permute(2, 3, 1, 0)
+        self.transformed = (values(3).float() @ taps.reshape(9, -1)).view(-1, *taps.shape[2:])
 
-    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         (height, width), m = x.shape[2:], self.tile
         padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
         grid = padded.unfold(1, m + 2, m).unfold(2, m + 2, m).movedim(3, -1)
         windows = grid.reshape(-1, (m + 2) ** 2, grid.shape[-1])  # (tiles, pixels, channels)
         spread = torch.bmm(self.before.expand(len(windows), -1, -1), windows)
-        products = torch.bmm(spread.transpose(0, 1), self.weight)
-        if bias is not None:
-            products[m + 3] += bias  # the point (1, 1) adds to every pixel of the tile alike
+        products = torch.bmm(spread.transpose(0, 1), self.transformed)
+        if self.bias is not None:
+            products[m + 3] += self.bias  # the point (1, 1) adds to every pixel of the tile alike
         tiles = torch.bmm(self.after.expand(len(windows), -1, -1), products.transpose(0, 1))
         pixels = tiles.view(*grid.shape[:3], m, m, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        return pixels[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+        return self.finish(pixels[:, :height, :width].contiguous().permute(0, 3, 1, 2), addend)

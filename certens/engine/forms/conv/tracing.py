@@ -1,10 +1,12 @@
-"""A model as a graph of its layers, and the edits that the fast paths make to it."""
+"""A model as a graph of its layers, and the edits that the forms make to it."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
+
+from certens.engine.copies import has_hooks
 
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
 
@@ -31,16 +33,19 @@ def measure(traced: fx.GraphModule, batch: Tensor, of: Callable[[Tensor], Any]) 
 
 
 def layers(traced: fx.GraphModule, kind: type) -> dict[fx.Node, Any]:
-    """The calls of layers of exactly this type, in their order."""
-    return {node: layer for node in traced.graph.nodes if type(layer := layer_of(traced, node)) is kind}
+    """The calls of layers of this type, in their order. A subclass of torch's may compute anything else."""
+    found = {node: layer_of(traced, node) for node in traced.graph.nodes}
+    if kind.__module__.startswith("torch."):
+        return {node: layer for node, layer in found.items() if type(layer) is kind}
+    return {node: layer for node, layer in found.items() if isinstance(layer, kind)}
 
 
 def layer_of(traced: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
-    """The layer that the node calls, unless a hook could change what that does."""
+    """The layer that the node calls, unless a hook or a patch could change what that does."""
     if node is None or node.op != "call_module":
         return None
     layer = traced.get_submodule(str(node.target))
-    return None if layer._forward_hooks or layer._forward_pre_hooks else layer
+    return None if has_hooks(layer) or "forward" in vars(layer) else layer
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
@@ -79,7 +84,7 @@ def swap_in(
 
 def finish(traced: fx.GraphModule) -> fx.GraphModule:
     traced.recompile()
-    return traced.eval()
+    return traced
 
 
 class _Proxy(fx.Proxy):

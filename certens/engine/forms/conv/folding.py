@@ -7,9 +7,12 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from certens.sampling import tracing
-from certens.sampling.fused import Fused
-from certens.sampling.tracing import layer_of, only_user
+from certens.engine.forms.conv import tracing
+from certens.engine.forms.conv.cudnn import Cudnn
+from certens.engine.forms.conv.fused import Fused
+from certens.engine.forms.conv.onednn import Onednn
+from certens.engine.forms.conv.tracing import layer_of, only_user
+from certens.engine.forms.conv.winograd import Winograd
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
 _SUMS = (operator.add, operator.iadd, torch.add)
@@ -22,8 +25,14 @@ def fold(model: nn.Module, dtype: torch.dtype) -> fx.GraphModule:
     for node, convolution in tracing.layers(traced, nn.Conv2d).items():
         if (norm := only_user(node)) and norm in norms:
             folded = fuse_conv_bn_eval(convolution, norms[norm])
-            folded.to(dtype=dtype, memory_format=torch.channels_last)
-            tracing.swap_in(traced, [node, norm], folded)
+            tracing.swap_in(traced, [node, norm], folded.to(dtype))
+    for convolution in tracing.layers(traced, nn.Conv2d).values():
+        convolution.to(memory_format=torch.channels_last)
+    output = next(iter(reversed(traced.graph.nodes)))
+    for node in traced.graph.find_nodes(op="call_method", target="view"):
+        # A view cannot flatten channels last. A copy can, and is the same unless something writes to it.
+        if not tracing.may_write_between(traced, node, output) and not isinstance(node.args[-1], torch.dtype):
+            node.target = "reshape"
     return tracing.finish(traced)
 
 
@@ -45,16 +54,23 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
         rectified = user is not None and (user.target in _RELUS or type(layer_of(traced, user)) is nn.ReLU)
         if user and rectified:
             chain.append(user)
-        fused = Fused(convolution, shapes[node.all_input_nodes[0]], rectified, dtype)
+        shape = shapes[node.all_input_nodes[0]]
+        fused = _library(convolution, shape, dtype)(convolution, shape, rectified, dtype)
         shapes[tracing.swap_in(traced, chain, fused, addend)] = shapes[node]
 
     ours = tracing.layers(traced, Fused)
     for node, fused in ours.items():
         for addend in node.all_input_nodes[1:]:
-            fused.overwrites = _is_spent(addend, node, ours)
+            fused.overwrites = is_spent(addend, node, ours)
             if fused.overwrites and only_user(addend) and not ours[addend].rectified:
                 fused.take_bias(ours[addend])
     return tracing.finish(traced)
+
+
+def _library(layer: nn.Conv2d, shape: torch.Size, dtype: torch.dtype) -> type[Fused]:
+    if layer.weight.is_cuda:
+        return Cudnn
+    return Winograd if dtype == torch.float32 and Winograd.suits(layer, *shape[2:]) else Onednn
 
 
 def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphModule:
@@ -76,6 +92,6 @@ def _zero_if_finite(images: Tensor) -> Tensor:
     return 0 * images.sum((1, 2, 3), dtype=torch.float32)[:, None]
 
 
-def _is_spent(value: fx.Node, after: fx.Node, ours: dict[fx.Node, nn.Module]) -> bool:
+def is_spent(value: fx.Node, after: fx.Node, ours: dict[fx.Node, nn.Module]) -> bool:
     """Whether no one can hold or read the value after that node. Our layers keep no reference to a tensor."""
     return {value, *value.users} <= ours.keys() and max(value.users) is after

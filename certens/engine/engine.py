@@ -1,0 +1,97 @@
+"""What is kept of some models between calls: that they were examined, and the forms that won."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from certens.engine import choosing
+from certens.engine.choosing import Hint, Request
+from certens.engine.devices import keep_freed_memory
+from certens.engine.faults import Fault
+from certens.engine.isolation import isolated
+from certens.engine.member import examine
+from certens.engine.probe import Probe
+from certens.engine.runner import Runner
+from certens.engine.snapshot import Snapshot
+from certens.errors import InputError
+
+_GROWTH = 4  # an engine races again once it has been asked for this many times the samples
+
+
+class Engine:
+    """Use it inside `session`. A runner serves only while the models and the request stay as they were."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self.models = models
+        self._snapshot: Snapshot | None = None
+        self._request: Request | None = None
+        self._runner: Runner | None = None
+        self._hint: Hint | None = None
+        self._faults: list[Fault] = []
+        self._served = self._raced_for = 0  # samples
+
+    @contextmanager
+    def session(self, device: torch.device) -> Iterator[None]:
+        """The models may run inside this block. They and torch are as they were afterwards."""
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = self._runner = None  # which frees their memory first
+            self._snapshot = Snapshot(self.models)
+            self._faults = [] if self._served else self._faults  # they were about the models as they were
+        with isolated(self.models, self._snapshot, device):
+            yield
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None, "prepare comes first"
+        return self._runner
+
+    def prepare(self, request: Request, examples: Tensor, samples: int, avoid: Sequence[Fault] = ()) -> None:
+        """Get a runner ready for a job of about this many samples, on inputs like these."""
+        if request != self._request:
+            self._request, self._runner, self._hint = request, None, None
+            self._served = self._raced_for = 0
+        if request.device.type == "cpu":
+            keep_freed_memory()
+        for fault in avoid:
+            self.distrust(fault)
+        samples += self._served
+        if self._runner is None:
+            self._keep(self._examined(request, examples, samples))
+        if samples >= _GROWTH * self._raced_for:
+            self._keep(choosing.fastest(self.runner, request, self._faults, samples, self._raced_for))
+            self._raced_for = samples
+
+    def served(self, samples: int) -> None:
+        self._served += samples
+
+    def distrust(self, fault: Fault) -> None:
+        """Move that member to a safer form, at the same precision."""
+        if fault not in self._faults:
+            self._faults.append(fault)
+        if self._runner:
+            others = {j: entry for j, entry in self._runner.entries.items() if j != fault.member}
+            self._refit(replace(self._runner, entries=others))
+
+    def shrink(self) -> None:
+        """Halve the batch, after the device ran out of memory. The precision stays."""
+        self._refit(choosing.halved(self.runner))
+
+    def _refit(self, incomplete: Runner) -> None:
+        assert self._request is not None
+        self._runner = None  # which frees its graphs, and is what stays if no form passes
+        self._keep(choosing.refit(incomplete, self._request, self._faults, self._hint))
+
+    def _examined(self, request: Request, examples: Tensor, samples: int) -> Runner:
+        probe = Probe.around(examples.to(request.dtype), request.sigma, request.device)
+        members = examine(
+            self.models, probe, request.sigma, examples.device, batched=request.form != "single"
+        )
+        if len(set(classes := [member.classes for member in members])) > 1:
+            raise InputError(f"The members have {classes} classes. An ensemble needs the same in each.")
+        return choosing.first_runner(members, request, self._faults, samples, self._hint)
+
+    def _keep(self, runner: Runner) -> None:
+        self._runner, self._hint = runner, Hint(runner.forms, runner.batch)

@@ -1,0 +1,90 @@
+"""The one check that every form must pass: on full batches, it gives the reference's scores on the probe."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from certens.engine.agreement import TOLERANCE, describe
+from certens.engine.devices import is_out_of_memory
+from certens.engine.faults import Disagreement
+from certens.engine.forms import eager
+from certens.engine.forms.scoring import Call
+from certens.engine.forms.table import Form
+from certens.engine.graphs import Captured
+from certens.engine.member import Member
+from certens.engine.probe import repeated
+from certens.engine.reference import Alone
+from certens.errors import first_line
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A member in a form that has passed, for batches of one size."""
+
+    form: Form
+    built: Call  # as it was before any capture
+    call: Call
+
+
+class Checker:
+    """Builds and checks one member's forms at one precision. `refused` keeps the reason for each failure."""
+
+    def __init__(self, member: Member, precision: torch.dtype, *, whole_batches: bool = True) -> None:
+        """Without `whole_batches` the member gets parts of them too, so nothing is captured."""
+        self.member, self.precision, self._whole_batches = member, precision, whole_batches
+        self.denoise = None if member.denoiser is None else eager.denoising(member, precision)
+        self.tolerance = max(TOLERANCE[precision], member.reference.tolerance)
+        self.refused: dict[str, str] = {}
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The probe as a form gets it."""
+        return self.member.probe.rows if self.denoise is None else self.denoise(self.member.probe.rows)
+
+    def passing(self, form: Form, batch: int, built: Call | None = None) -> Checked | None:
+        """The form, built unless it is given, if it passes. Only a lack of memory is raised."""
+        example = self.member.probe.example
+        with self._attempt(form.name):
+            built = built or form.build(self.member, self.precision, example)
+            if self.member.device.type == "cuda" and form.rewrites and self._whole_batches:
+                with self._attempt(f"{form.name} in a CUDA graph"):
+                    return self._check(Checked(form, built, Captured(built, repeated(example, batch))), batch)
+            if form.name != "captured":
+                return self._check(Checked(form, built, built), batch)
+        return None
+
+    def _check(self, found: Checked, batch: int) -> Checked:
+        reference, tolerance, expected = self.member.reference, self.tolerance, self.member.reference.scores
+        if self.precision == torch.int8:
+            # It is a classifier of its own, and its coarseness would hide a mix-up of samples.
+            own = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
+            self._compare(own, expected, tolerance)
+            tolerance, expected = TOLERANCE[torch.float32], own
+        size = len(self.rows) if found.form.name == "single" else batch  # libraries choose kernels by size
+        for start in range(0, len(self.rows), size):
+            scores = found.call(repeated(self.rows, size, start))
+            if not reference.draws:
+                self._compare(scores, repeated(expected, size, start), tolerance)
+            elif not scores.isfinite().all():
+                raise Disagreement("its scores are not finite")
+        return found
+
+    def _compare(self, scores: Tensor, expected: Tensor, tolerance: float) -> None:
+        if (error := self.member.reference.scale.error(scores, expected)) > tolerance:
+            raise Disagreement(describe(error))
+
+    @contextmanager
+    def _attempt(self, name: str) -> Iterator[None]:
+        """A form may fail in any way on a model that we have never seen."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.refused[name] = first_line(error)

@@ -1,0 +1,1 @@
+"""Forms that rewrite a traced model's convolutions."""

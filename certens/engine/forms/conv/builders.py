@@ -1,0 +1,53 @@
+"""The forms of a convolutional network. Each goes one step further than the last."""
+
+import torch
+from torch import Tensor, fx
+
+from certens.engine.agreement import TOLERANCE
+from certens.engine.copies import private_copy
+from certens.engine.forms.conv import folding, int8
+from certens.engine.forms.scoring import Call, Scoring, storage
+from certens.engine.member import Member
+
+
+def folded(member: Member, precision: torch.dtype, example: Tensor) -> Call:
+    return _scoring(_folded(member, precision), member, precision)
+
+
+def fused(member: Member, precision: torch.dtype, example: Tensor) -> Call:
+    return _scoring(folding.keep_nans(_fused(member, precision, example)), member, precision)
+
+
+def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
+    traced, reference = _fused(member, torch.float32, example), member.reference
+    if member.denoiser is None:
+        scores = _scoring(traced, member, torch.float32)(member.probe.rows)
+        if reference.scale.error(scores, reference.scores) > max(
+            reference.tolerance, TOLERANCE[torch.float32]
+        ):
+            raise ValueError("the traced model differs in float32, which int8's tolerance might hide")
+    pictures = int8.made_up_pictures(example.shape[1:], member.sigma)
+    return _scoring(int8.quantise(folding.keep_nans(traced, every_layer=True), pictures), member, precision)
+
+
+def triton(member: Member, precision: torch.dtype, example: Tensor) -> Call:
+    from certens.engine.forms.conv import triton_stages  # torch brings Triton along only on Linux
+
+    traced = triton_stages.onto_chip(_fused(member, precision, example))
+    only_reads = triton_stages.only_reads_its_input(traced)
+    return _scoring(folding.keep_nans(traced), member, precision, only_reads)
+
+
+def _folded(member: Member, precision: torch.dtype) -> fx.GraphModule:
+    return folding.fold(private_copy(member.network, member.device, storage(precision)), precision)
+
+
+def _fused(member: Member, precision: torch.dtype, example: Tensor) -> fx.GraphModule:
+    return folding.fuse(_folded(member, precision), example.to(torch.float32), precision)
+
+
+def _scoring(
+    traced: fx.GraphModule, member: Member, precision: torch.dtype, only_reads: bool = False
+) -> Call:
+    # Its `forward`, since a call of the module would print the traceback of any error.
+    return Scoring(traced.forward, precision, member.classes, torch.channels_last, only_reads)

@@ -1,0 +1,82 @@
+"""The global random generators of torch, NumPy and Python, from which a model may draw."""
+
+# ruff: noqa: NPY002 (NumPy's legacy generator is the one that is global)
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@contextmanager
+def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the global generators, and put their state back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    generators = _torch_generators(device)
+    states = [generator.get_state() for generator in generators]
+    try:
+        seed_globally(device, seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def seed_globally(device: torch.device, seed: int) -> None:
+    """Only where the state is put back afterwards. Unlike `torch.manual_seed`, it skips other GPUs."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    for generator in _torch_generators(device):
+        generator.manual_seed(seed % 2**64)
+
+
+def state(device: torch.device) -> tuple[object, ...]:
+    """A value that any draw changes."""
+    numpy: Any = np.random.get_state()
+    torchs = [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
+    return random.getstate(), numpy[1].tobytes(), *numpy[2:], *torchs
+
+
+def _torch_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+
+
+class RowDraws(TorchDispatchMode):
+    """Sees whether every draw inside it is torch's, with a row for each sample of the batch.
+
+    With `spared`, all the other rows trade their draws, which must then leave that sample's scores alone.
+    """
+
+    def __init__(self, device: torch.device, rows: int, spared: int | None = None) -> None:
+        super().__init__()
+        self._device, self._rows, self._spared = device, rows, spared
+        self._state, self._by_rows = state(device), True
+
+    @property
+    def by_rows(self) -> bool:
+        return self._by_rows and state(self._device) == self._state
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **(kwargs or {}))
+        before = state(self._device)
+        result = func(*args, **(kwargs or {}))
+        self._by_rows &= before == self._state
+        self._state = state(self._device)
+        if self._state != before:  # attention has the tag even with its dropout off
+            if not (isinstance(result, Tensor) and result.ndim and len(result) == self._rows):
+                self._by_rows = False
+            elif self._spared is not None:
+                others = [row for row in range(self._rows) if row != self._spared]
+                result[others] = result[others].roll(1, 0)
+        return result

@@ -1,0 +1,130 @@
+"""The reference: the user's own module, called as it was given, on one sample at a time.
+
+A batch, a copy, a trace and a captured graph are all forms of it, and are only ever compared with it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from certens.engine import randomness
+from certens.engine._temp import as_scores
+from certens.engine.agreement import TOLERANCE, Scale
+from certens.engine.copies import Moved
+from certens.engine.devices import is_out_of_memory, tensors_of
+from certens.engine.probe import Probe
+from certens.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class Alone:
+    """A batch to scores, by one call of the model for each sample."""
+
+    model: Callable[[Tensor], Any]
+    device: torch.device
+    copies: int = 1  # two for a model whose `squeeze()` would drop a batch of one
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        return torch.stack([self._scores(row) for row in batch.to(self.device)])
+
+    def _scores(self, row: Tensor) -> Tensor:
+        scores = as_scores(self.model(torch.stack([row] * self.copies)))
+        if scores.ndim != 2 or len(scores) != self.copies or scores.shape[1] < 2:
+            raise InputError(
+                f"It must return scores of shape (batch, classes), but for a batch of {self.copies} it "
+                f"returns the shape {tuple(scores.shape)}. Wrap it in a module that does."
+            )
+        return scores[0].clone() if scores.is_floating_point() else scores[0].float()
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    model: nn.Module
+    alone: Alone
+    converted: bool  # its weights have another type than the inputs, and it runs only once they are cast
+    scores: Tensor  # on the probe
+    scale: Scale
+    tolerance: float  # of the coarsest number format that it computes in
+    draws: bool  # from a global random generator
+
+    @staticmethod
+    def of(name: str, model: nn.Module, probe: Probe, home: torch.device) -> "Reference":
+        """`home` is where the user keeps the inputs, and so where a model with no tensors is called."""
+        for layer in model.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+                raise dependent(name, "it has a batch norm without running statistics")
+        device = next((tensor.device for tensor in tensors_of(model)), home)
+        before = randomness.state(device)
+        alone, converted, coarsest = _way_to_call(name, model, device, probe.rows[:1])
+        try:
+            scores = alone(probe.rows).cpu()
+        except Exception as error:
+            raise _failure(name, probe.rows, error) from error
+        if not scores.isfinite().all():
+            raise InputError(f"{name} gives scores that are not finite. Check its weights and normalisation.")
+        draws, scale = randomness.state(device) != before, Scale.of(scores, probe.same_input)
+        found = Reference(name, model, alone, converted, scores, scale, TOLERANCE[coarsest], draws)
+        if not draws and not found.repeats(probe):
+            raise dependent(name, CHANGES)
+        return found
+
+    def repeats(self, probe: Probe) -> bool:
+        """Whether it still gives its first scores."""
+        return self.scale.error(self.alone(probe.rows[:1]), self.scores[:1]) <= self.tolerance
+
+
+CHANGES = "its scores change from call to call, through a state or a random generator of its own"
+
+
+def dependent(name: str, how: str) -> InputError:
+    return InputError(
+        f"{name} cannot be certified: {how}, so its votes are not independent. "
+        "Make it treat each sample on its own."
+    )
+
+
+def _way_to_call(
+    name: str, model: nn.Module, device: torch.device, row: Tensor
+) -> tuple[Alone, bool, torch.dtype]:
+    """The first way that works, whether it casts the weights, and the coarsest type that it computes in."""
+    differs = any(t.is_floating_point() and t.dtype != row.dtype for t in tensors_of(model))
+    errors = []
+    for converted in (False, True) if differs else (False,):
+        call = Moved(model, None, row.dtype) if converted else model
+        for copies in (1, 2):
+            alone = Alone(call, device, copies)
+            try:
+                with _Types() as types:
+                    alone(row)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return alone, converted, max({row.dtype, *types.seen}, key=TOLERANCE.__getitem__)
+    raise _failure(name, row, errors[-1]) from errors[-1]
+
+
+def _failure(name: str, batch: Tensor, error: Exception) -> InputError:
+    if is_out_of_memory(error):
+        return InputError(f"There is no memory left for {name} to take even one sample. Free some.")
+    if isinstance(error, InputError):
+        return InputError(f"{name}: {error}")
+    return InputError(f"{name} fails on inputs of shape {tuple(batch.shape[1:])}: {first_line(error)}")
+
+
+class _Types(TorchFunctionMode):
+    """Notes the floating-point types that are computed in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[torch.dtype] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point() and result.dtype in TOLERANCE:
+            self.seen.add(result.dtype)
+        return result

@@ -1,0 +1,95 @@
+"""What some models hold, so that it can be put back after they ran, and a change can be noticed."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from certens.engine.devices import tensors_of
+from certens.errors import InputError
+
+
+class Snapshot:
+    """The attributes of every layer, the dicts, lists and sets among them, and the values of their tensors.
+
+    Other objects count by identity alone: they may be a trainer or a logger, which are not ours to rewind.
+    """
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        layers = [layer for model in models for layer in model.modules()]
+        # A scripted layer keeps its mode and its tensors outside its Python attributes.
+        self._modes = [(layer, layer.training) for layer in layers if hasattr(layer, "training")]
+        waiting: list[Any] = [*layers, *(tensor for model in models for tensor in tensors_of(model))]
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its storage and its values
+        seen: set[int] = set()
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in seen:
+                seen.add(id(value))
+                waiting += self._note(value)
+
+    def is_current(self) -> bool:
+        return (
+            all(layer.training == mode for layer, mode in self._modes)
+            and all(_holds(container, items) for container, items in self._containers)
+            and all(
+                tensor.is_set_to(storage) and torch.equal(storage, values)
+                for tensor, storage, values in self._tensors
+            )
+        )
+
+    def restore(self) -> None:
+        for layer, mode in self._modes:
+            if layer.training != mode:
+                layer.training = mode
+        for container, items in self._containers:
+            if not _holds(container, items):
+                _refill(container, items)
+        for tensor, storage, values in self._tensors:
+            if not tensor.is_set_to(storage):
+                tensor.data = storage
+            if not torch.equal(storage, values) and not storage.is_inference():
+                storage.copy_(values)
+
+    def _note(self, value: Any) -> Sequence[Any]:
+        """Remember one value, and return those that it holds."""
+        if isinstance(value, nn.Module):
+            return [vars(value)]
+        if isinstance(value, tuple):
+            return value
+        if isinstance(value, dict | list | set | deque):
+            self._containers.append((value, _items(value)))
+            return self._containers[-1][1]
+        if nn.parameter.is_lazy(value):
+            raise InputError("A model has a lazy layer with no weights yet. Load its weights first.")
+        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if plain and not (value.is_meta or value.is_quantized or value.is_nested):
+            self._tensors.append((value, value.data, value.data.clone()))
+        return ()
+
+
+def _items(container: Any) -> list[Any]:
+    return list(chain(container, container.values()) if isinstance(container, dict) else container)
+
+
+def _holds(container: Any, items: list[Any]) -> bool:
+    if not container:
+        return not items
+    now = _items(container)
+    return len(now) == len(items) and all(map(operator.is_, now, items))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
