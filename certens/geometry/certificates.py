@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from certens.errors import InputError
-from certens.geometry.balls import Ball, dual, unit_ball
-from certens.geometry.checks import finite, number, unbatched, vectors
+from certens.geometry.balls import Ball, dual, norms, unit_ball
+from certens.geometry.checks import both_orders, finite, number, unbatched, vectors
 from certens.geometry.polar import ROUNDING, Polar, Radius, largest_ball, region_limit
 from certens.geometry.sets import ConvexSet, Polytope, common_dimension
 from certens.geometry.widths import Ruler
@@ -17,6 +17,19 @@ from certens.maths.normal import Floats
 
 # (i, j) -> a set that holds every gradient of score i less score j
 Differences = Callable[[int, int], ConvexSet]
+
+_RANGE_TOLERANCE = 1e-6  # room for probabilities that were averaged in float32
+
+
+@dataclass(frozen=True, eq=False)
+class HeadDifferences:
+    """The `Differences` of a linear head, whose features have their gradients in the ℓ2 ball `features`."""
+
+    weight: Floats
+    features: Ball
+
+    def __call__(self, i: int, j: int) -> ConvexSet:
+        return norms(self.weight[i] - self.weight[j], 2) * self.features
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +94,15 @@ def certificate(
     Give one of: a `uniform_set` for the gradients of all scores; `class_sets`, one for each score; or
     `difference_sets`, a mapping or function from (i, j) to the set for score i less score j. If the
     sets hold only near the input, give those perturbations as `region`: the result is cut to it.
+
+    A set made from a smoothing set is refused for scores outside its range, such as logits.
     """
     values = _scores(scores)
     if sum(given is not None for given in (uniform_set, class_sets, difference_sets)) != 1:
         raise InputError("Give exactly one of uniform_set, class_sets and difference_sets.")
     if uniform_set is not None:
         common_dimension([uniform_set])
+        _check_range(values, uniform_set.score_range)
         spread = uniform_set - uniform_set
         return _certify(values, lambda i, j: spread, region)
     if class_sets is not None:
@@ -94,14 +110,21 @@ def certificate(
         if len(sets) != len(values):
             raise InputError(f"There are {len(values)} scores and {len(sets)} class sets. Give one for each.")
         common_dimension(sets)
+        for value, gradients in zip(values[:, None], sets, strict=True):
+            _check_range(value, gradients.score_range)
         return _certify(values, lambda i, j: sets[i] - sets[j], region)
     if isinstance(difference_sets, Mapping):
-        return _certify(values, _look_up(dict(difference_sets)), region)
+        difference_sets = _look_up(dict(difference_sets), len(values))
     if not callable(difference_sets):
         raise InputError(
             "Give difference_sets as a dict from pairs (i, j) to sets, or as a function of i, j."
         )
-    return _certify(values, difference_sets, region)
+    if isinstance(difference_sets, HeadDifferences) and len(difference_sets.weight) != len(values):
+        raise InputError(
+            f"There are {len(values)} scores, but the weight has shape {difference_sets.weight.shape}. "
+            "Give every class's score, and the weight as (classes, features)."
+        )
+    return _certify(values, _in_range(values, difference_sets), region)
 
 
 def lipschitz_certificate(
@@ -115,7 +138,8 @@ def lipschitz_certificate(
     """The classical certificate, a ball of `norm`: a number p with a `dimension`, or a unit ball.
 
     The Lipschitz `constants` are one number (uniform), (classes,) (class-wise), or (classes, classes),
-    whose entry [i, j] is the constant of score i less score j (class-difference).
+    whose entry [i, j] is the constant of score i less score j (class-difference). A pair takes
+    the larger of its two entries, so one triangle will do. A pair with two zeros counts as missing.
     """
     values, given = _scores(scores), finite(constants, "the constants")
     if given.shape not in ((), values.shape, values.shape * 2) or given.min() < 0:
@@ -132,7 +156,17 @@ def lipschitz_certificate(
         return _certify(values, lambda i, j: spread, region)
     if given.ndim == 1:
         return _certify(values, lambda i, j: (given[i] + given[j]) * gradients, region)
-    return _certify(values, lambda i, j: given[i, j] * gradients, region)
+    pairs = both_orders(given)
+
+    def difference(i: int, j: int) -> ConvexSet:
+        if not pairs[i, j]:
+            raise InputError(
+                f"There is no constant for classes {i} and {j}: both entries are 0. Give one above 0, "
+                "however small, even if their scores differ by the same amount everywhere."
+            )
+        return pairs[i, j] * gradients
+
+    return _certify(values, difference, region)
 
 
 def lipschitz_constant(gradients: ConvexSet, norm: Any = 2) -> float:
@@ -184,8 +218,42 @@ def _scores(scores: Any) -> Floats:
     return values
 
 
-def _look_up(sets: dict[tuple[int, int], ConvexSet]) -> Differences:
+def _check_range(scores: Floats, score_range: float) -> None:
+    most = max(score_range, 1.0)  # a smoothing set scaled down is that of wider noise
+    room = most * _RANGE_TOLERANCE
+    if score_range and not -room <= scores.min() <= scores.max() <= most + room:
+        raise InputError(
+            f"This set comes from smoothing, and holds only for scores in [0, {most:g}], but there is one of "
+            f"{scores[np.abs(scores - most / 2).argmax()]:g}. Give the probabilities averaged over the "
+            "noise, and not logits."
+        )
+
+
+def _in_range(scores: Floats, differences: Differences) -> Differences:
+    """`differences`, checked at each pair, since an ensemble may ask for other pairs than its member did."""
+
+    def difference(i: int, j: int) -> ConvexSet:
+        gradients = differences(i, j)
+        common_dimension([gradients])
+        if 0 < gradients.score_range < 2 - _RANGE_TOLERANCE:
+            raise InputError(
+                "A smoothing set S holds the gradients of one score, and those of a difference are up to "
+                "twice as long. Give it as uniform_set=S, or give S - S for each pair."
+            )
+        _check_range(scores[[i, j]], gradients.score_range / 2)
+        return gradients
+
+    return difference
+
+
+def _look_up(sets: dict[tuple[int, int], ConvexSet], classes: int) -> Differences:
     common_dimension(list(sets.values()))
+    for pair in sets:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and all(k in range(classes) for k in pair)):
+            raise InputError(
+                f"There are {classes} scores, but difference_sets has the key {pair!r}. Give every class's "
+                "score, and pairs (i, j) of classes numbered from 0."
+            )
 
     def difference(i: int, j: int) -> ConvexSet:
         if (i, j) not in sets and (j, i) not in sets:

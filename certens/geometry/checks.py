@@ -46,6 +46,16 @@ def vectors(values: Any, dimension: int, name: str) -> Floats:
     return array
 
 
+def both_orders(constants: Floats) -> Floats:
+    """Class-difference constants (..., classes, classes), each pair with the larger of its two entries.
+
+    Score i less score j and its negative have one Lipschitz constant, so a triangle says it all.
+    """
+    if constants.min() < 0:
+        raise InputError("A Lipschitz constant is negative. Give constants of at least 0.")
+    return np.maximum(constants, constants.swapaxes(-1, -2))
+
+
 def unbatched(values: Any, like: Floats) -> Any:
     """One result for each of the vectors `like`: a plain Python value for a single vector."""
     return values.reshape(like.shape[:-1]) if like.ndim > 1 else values.item()

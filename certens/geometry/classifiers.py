@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from certens.errors import InputError
-from certens.geometry.balls import Ball, Ellipsoid, dual, norms
-from certens.geometry.certificates import Differences
+from certens.geometry.balls import Ball, Ellipsoid, dual
+from certens.geometry.certificates import HeadDifferences
 from certens.geometry.checks import finite, number
-from certens.geometry.sets import ConvexSet, Polytope
+from certens.geometry.sets import ConvexSet, Polytope, for_scores
 from certens.maths.normal import Floats
 
 
@@ -18,10 +18,9 @@ def linear_sets(head: Any) -> list[Polytope]:
     return [Polytope(row) for row in _weight(head)]
 
 
-def head_differences(head: Any, lipschitz: Any, dimension: int) -> Differences:
+def head_differences(head: Any, lipschitz: Any, dimension: int) -> HeadDifferences:
     """`difference_sets` of a linear head on features that are `lipschitz`-continuous in ℓ2."""
-    weight, features = _weight(head), Ball(2, number(lipschitz, "the Lipschitz constant"), dimension)
-    return lambda i, j: norms(weight[i] - weight[j], 2) * features
+    return HeadDifferences(_weight(head), Ball(2, number(lipschitz, "the Lipschitz constant"), dimension))
 
 
 def gaussian_smoothing_set(
@@ -31,6 +30,7 @@ def gaussian_smoothing_set(
 
     Give `sigma`, one number with the `dimension` or one for each coordinate, or the noise's `covariance`.
     The set is {s : sᵀΣs ≤ 1/(2π)}, and a half-space's indicator reaches every point of its boundary.
+    `certificate` refuses it, and sets made from it, for scores outside their range.
     """
     if (sigma is None) == (covariance is None):
         raise InputError("Give exactly one of sigma and covariance.")
@@ -40,7 +40,7 @@ def gaussian_smoothing_set(
         raise InputError("Give sigma as one number or a flat vector. A matrix goes in as covariance=...")
     else:
         noise = _noise(2, sigma, dimension, "sigma")
-    return dual(noise) * (1 / math.sqrt(2 * math.pi))
+    return for_scores(dual(noise) * (1 / math.sqrt(2 * math.pi)), 1.0)
 
 
 def uniform_smoothing_set(half_width: Any, dimension: int | None = None) -> ConvexSet:
@@ -48,8 +48,9 @@ def uniform_smoothing_set(half_width: Any, dimension: int | None = None) -> Conv
 
     `half_width` is Λ: one number with the `dimension`, one for each coordinate, or an invertible matrix.
     The set is {s : ‖Λᵀs‖∞ ≤ ½}.
+    `certificate` refuses it, and sets made from it, for scores outside their range.
     """
-    return dual(_noise(1, half_width, dimension, "the half width")) * 0.5
+    return for_scores(dual(_noise(1, half_width, dimension, "the half width")) * 0.5, 1.0)
 
 
 def _noise(p: float, scale: Any, dimension: int | None, name: str) -> Ball:

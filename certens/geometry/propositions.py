@@ -2,6 +2,7 @@
 
 Where `constants` appear, the members share one norm, and constants[m, i, j] is the Lipschitz constant
 of member m's score i less its score j. One number, or one for each member, stands for all pairs.
+A pair takes the larger of its two entries, so one triangle will do.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certens.errors import InputError
-from certens.geometry.checks import finite
+from certens.geometry.checks import both_orders, finite
 from certens.maths.normal import Floats, Integers
 from certens.maths.regimes import TIE, agreement, gaps, member_scores
 
@@ -81,7 +82,8 @@ def rules_out_reduction(probabilities: Any) -> Flags:
 def always_inconclusive(probabilities: Any) -> Flags:
     """Theorem 4: the members share their top two classes, so all weights are inconclusive.
 
-    That holds for gaps, and for the certificates of members in the uniform mode.
+    That holds for gaps, and for the certificates of members in the uniform mode. The condition is
+    sufficient only: False does not mean that some weights improve or reduce.
     """
     return agreement(probabilities) == "same_top_two"
 
@@ -90,7 +92,8 @@ def promises_improvement(probabilities: Any, constants: Any = 1.0) -> Flags:
     """Proposition 8: some weights give two members a larger radius than either has, shape (inputs,).
 
     They must share their top class, each radius must be set by that member's runner-up alone, and each
-    member must hold off the other's runner-up for longer than the other does. False promises nothing.
+    member must hold off the other's runner-up for longer than the other does. The condition is
+    sufficient only: False does not mean that no weights improve.
     """
     scores = member_scores(probabilities)
     top, slopes = _against_top(scores, constants)
@@ -122,7 +125,7 @@ def _against_top(scores: Floats, constants: Any) -> tuple[Integers, Floats]:
             f"Give one constant, one for each member, or shape (2, {classes}, {classes}), not {given.shape}."
         )
     top = scores.sum(1).argmax(1)
-    slopes = given[:, :, top].transpose(2, 0, 1) if given.ndim == 3 else given.reshape(-1, 1)
+    slopes = both_orders(given)[:, :, top].transpose(2, 0, 1) if given.ndim == 3 else given.reshape(-1, 1)
     slopes = np.where(np.arange(classes) == top[:, None, None], 1.0, np.broadcast_to(slopes, scores.shape))
     if np.any(slopes <= 0):
         raise InputError("Give a constant above 0 for every pair of different classes.")

@@ -1,10 +1,11 @@
 """Bounded convex sets of gradients, known by their support function (Petrov et al. 2023, Definition 2)."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,12 +15,17 @@ from certens.maths.normal import Floats
 
 LISTABLE = 2**22  # the most numbers in a list of corners that we make ourselves
 
+S = TypeVar("S", bound="ConvexSet")
+
 
 class ConvexSet(ABC):
     """A non-empty bounded convex set. `-S`, `t * S`, `S + T`, `S - T` and `S + vector` are lazy."""
 
     dimension: int
     symmetric = False
+    # A smoothing set holds only the gradients of scores in [0, 1], and t times it those of scores in [0, t].
+    # This is that t, which follows the set through arithmetic. It is 0 if no smoothing set went in.
+    score_range = 0.0
     __array_ufunc__ = None  # makes `numpy_number * S` call __rmul__
 
     def support(self, direction: Any) -> Any:
@@ -70,14 +76,15 @@ class ConvexSet(ABC):
         scale, whole = finite(factor, "the factor"), self.as_sum()
         if scale.ndim:
             raise InputError(f"A set is scaled by one number, not by an array of shape {scale.shape}.")
-        return Sum(scale * whole.offset, [(float(scale) * size, term) for size, term in whole.terms])
+        terms = [(float(scale) * size, term) for size, term in whole.terms]
+        return for_scores(Sum(scale * whole.offset, terms), abs(float(scale)) * self.score_range)
 
     def __neg__(self) -> "Sum":
         return self * -1.0
 
     def __radd__(self, other: Any) -> "Sum":
         starts_builtin_sum = isinstance(other, int) and other == 0
-        return self.as_sum() if starts_builtin_sum else self + other
+        return minkowski_sum([self]) if starts_builtin_sum else self + other
 
     __rmul__ = __mul__
 
@@ -187,7 +194,8 @@ def minkowski_sum(sets: Sequence[ConvexSet]) -> Sum:
     """S₁ ⊕ S₂ ⊕ …, in time and memory that grow with the number of terms, not of corners."""
     start = np.zeros(common_dimension(sets))
     sums = [each.as_sum() for each in sets]
-    return Sum(sum((each.offset for each in sums), start), [term for each in sums for term in each.terms])
+    total = Sum(sum((each.offset for each in sums), start), [term for each in sums for term in each.terms])
+    return for_scores(total, sum(each.score_range for each in sets))
 
 
 def hull(sets: Iterable[ConvexSet]) -> ConvexSet:
@@ -207,7 +215,15 @@ def hull(sets: Iterable[ConvexSet]) -> ConvexSet:
             others.append(each)
     others += [size * term for size, term in balls.values()]
     others += [Polytope(np.concatenate(points))] if points else []
-    return Hull(others) if len(others) > 1 else others[0]
+    return for_scores(Hull(others) if len(others) > 1 else others[0], max(each.score_range for each in sets))
+
+
+def for_scores(gradients: S, score_range: float) -> S:
+    """The same set, with this `score_range`."""
+    if gradients.score_range != score_range:
+        gradients = copy.copy(gradients)
+        gradients.score_range = score_range
+    return gradients
 
 
 def common_dimension(sets: Sequence[Any]) -> int:

@@ -14,6 +14,7 @@ def gap(scores):
 
 def radii_on_a_grid(scores, constants):
     """The radius of two members that share class 0 as their top, at each of SHARES (Equation 24)."""
+    constants = np.maximum(constants, constants.transpose(0, 2, 1))
     return ((SHARES @ (scores[..., :1] - scores[..., 1:])) / (SHARES @ constants[:, 1:, 0])).min(-1)
 
 
