@@ -93,6 +93,8 @@ class Batches:
         for start in range(0, len(indices), self._size):
             images = torch.stack(list(islice(stream, self._size)))
             check_values(images, indices[start : start + self._size].tolist(), [self._model])
+            if self._device.type == "cuda":  # a copy from pageable memory may wait, even if non-blocking
+                images = images.pin_memory()
             yield images.to(self._device, non_blocking=True)
 
 

@@ -21,6 +21,8 @@ _COPIES = 2  # noisy copies of an image under the consistency loss, as in Jeong 
 # On a CPU, torch 2.14's backward pass of a strided 1×1 convolution in channels last corrupts the heap when
 # there are fewer input channels than a vector register holds: 8 with AVX2, and AVX-512's hold 16.
 _VECTOR = 16
+# Fused SGD skips a step that overflowed on the device; for any other, GradScaler waits to read the flag.
+_FUSED_DEVICES = ("cuda",)
 
 
 def new_model(settings: TrainSettings, channels: int, classes: int, member: int) -> Classifier:
@@ -45,9 +47,16 @@ class Learner:
         self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self._settings, self._member, self._device = settings, member, device
         self._dtype = getattr(torch, str(settings.precision))
+        self._fused = device.type in _FUSED_DEVICES
         self._optimizer = torch.optim.SGD(
-            model.parameters(), momentum=0.9, nesterov=True, weight_decay=settings.weight_decay, foreach=True
+            model.parameters(),
+            momentum=0.9,
+            nesterov=True,
+            weight_decay=settings.weight_decay,
+            foreach=not self._fused,
+            fused=self._fused,
         )
+        self._prepare_momentum()
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def state(self) -> dict[str, Any]:
@@ -58,7 +67,20 @@ class Learner:
         weights = {name.removeprefix("1."): value for name, value in checkpoint["state_dict"].items()}
         self.model.network.load_state_dict(weights)
         self._optimizer.load_state_dict(checkpoint["optimizer"])
+        # The checkpoint brings its own flags, and GradScaler goes by those that the optimiser was made with.
+        self._optimizer.param_groups[0].update(foreach=not self._fused, fused=self._fused)
+        self._prepare_momentum()
         self._scaler.load_state_dict(checkpoint["scaler"])
+
+    def _prepare_momentum(self) -> None:
+        """Fused SGD needs buffers in their weights' layout, and leaves its own unset if step 1 overflows."""
+        if not self._fused:
+            return
+        for weight in self.model.parameters():
+            state, buffer = self._optimizer.state[weight], torch.zeros_like(weight)
+            if state.get("momentum_buffer") is not None:
+                buffer.copy_(state["momentum_buffer"])
+            state["momentum_buffer"] = buffer
 
     def train(self, batches: Batches, epoch: int, progress: Callable[[], object]) -> float:
         """Run the epoch with this number, from 1, and return its mean loss."""
@@ -72,9 +94,8 @@ class Learner:
                 self._optimizer.param_groups[0]["lr"] = settings.learning_rate * share
                 total += self.step(images, labels, generator)
                 progress()
-        if not (
-            total.isfinite() and all(value.isfinite().all() for value in self.model.state_dict().values())
-        ):
+        finite = [value.isfinite().all() for value in (total, *self.model.state_dict().values())]
+        if not torch.stack(finite).all():
             raise InputError(
                 f"member{self._member} diverged in epoch {epoch}. "
                 "Start again in another --out, with a lower --learning-rate."
