@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
@@ -12,11 +13,21 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.geometry.checks import finite, number
-from certens.geometry.sets import LISTABLE, ConvexSet, Polytope, Sum, common_dimension, digest
+from certens.geometry.sets import (
+    EPSILON,
+    LISTABLE,
+    ConvexSet,
+    Polytope,
+    Sum,
+    common_dimension,
+    digest,
+    dot_error,
+)
 from certens.maths.normal import Floats
 
 _CUBE_AXES = 12  # the corners of a cube are listed up to this many axes
 _FACET_DIMENSIONS = 8  # the facets of a hull grow as points^(dimension / 2)
+_LARGEST_ERROR = 0.5  # a factorisation that may be further off than this share is refused
 
 
 class Ball(ConvexSet):
@@ -26,6 +37,7 @@ class Ball(ConvexSet):
     """
 
     symmetric = True
+    tilt: Floats | None = None  # of a subspace: its basis may be off by diag(tilt)·E, with ‖E‖₂ ≤ 1
 
     def __init__(self, p: Any, radius: Any = 1.0, dimension: int | None = None, *, axes: Any = None) -> None:
         if not (isinstance(p, Real) and float(p) >= 1):
@@ -68,17 +80,21 @@ class Ball(ConvexSet):
 
     @cached_property
     def key(self) -> Hashable:
-        return self.p, self.radius, digest(self.axes)
+        return self.p, self.radius, self.slack, digest(self.axes)
 
     def as_sum(self) -> Sum:
         return Sum(np.zeros(self.dimension), [(self.radius, self._unit)])
 
+    def with_radius(self, radius: float) -> "Ball":
+        """A ball of the same shape."""
+        ball = copy.copy(self)
+        ball.radius = radius
+        vars(ball).pop("key", None)
+        return ball
+
     @cached_property
     def _unit(self) -> "Ball":
-        unit = copy.copy(self)
-        unit.radius = 1.0
-        vars(unit).pop("key", None)
-        return unit
+        return self.with_radius(1.0)
 
     @cached_property
     def _row_norms(self) -> Floats:
@@ -100,10 +116,15 @@ class Ball(ConvexSet):
 
 
 class Ellipsoid(Ball):
-    """{x : √(xᵀΣ⁻¹x) ≤ radius}. The covariance Σ is a positive definite matrix, or its diagonal."""
+    """{x : √(xᵀΣ⁻¹x) ≤ radius}. The covariance Σ is a positive definite matrix, or its diagonal.
+
+    It is widened by a bound on the rounding error of Σ's root, which grows with Σ's condition number.
+    """
 
     def __init__(self, covariance: Any, radius: Any = 1.0) -> None:
-        super().__init__(2, radius, axes=_square_root(finite(covariance, "the covariance")))
+        root, error = _square_root(finite(covariance, "the covariance"))
+        super().__init__(2, radius, axes=root * math.sqrt(1 + error))
+        self.slack = math.sqrt((1 + error) / (1 - error)) - 1
 
 
 class CrossPolytope(Ball):
@@ -141,10 +162,12 @@ def unit_ball(norm: Any, dimension: int | None, subspace: Any = None) -> Ball | 
             return norm
         whole = norm.as_sum()
         if len(whole.terms) == 1 and not whole.offset.any() and isinstance(term := whole.terms[0][1], Ball):
-            return Ball(term.p, whole.terms[0][0], axes=term.axes)
+            return term.with_radius(whole.terms[0][0])
         if (corners := norm.corners()) is None:
             raise InputError("Give a number p, a ball about the origin or a Polytope as the norm.")
-        return Polytope(corners)
+        polytope = Polytope(corners)
+        polytope.slack = norm.slack
+        return polytope
     ball = Ball(norm, 1.0, dimension)
     if subspace is None:
         return ball
@@ -159,26 +182,60 @@ def unit_ball(norm: Any, dimension: int | None, subspace: Any = None) -> Ball | 
             f"A subspace is a boolean mask of {ball.dimension} coordinates or, for ℓ2 only, vectors of "
             f"shape (k, {ball.dimension}). This one has shape {given.shape}."
         )
-    from scipy import linalg
-
-    return Ball(2, axes=linalg.orth(given.T / _or_one(norms(given, 2))))
+    return _span(given)
 
 
 def dual(ball: Ball | Polytope) -> Ball | Polytope:
-    """The polar set of radius 1, whose support function is the norm that has `ball` as its unit ball."""
+    """The polar set of radius 1, whose support function is the norm that has `ball` as its unit ball.
+
+    It is widened to hold the exact one, by the slack of `ball` and the error of inverting it.
+    """
+    polar: Ball | Polytope
     if isinstance(ball, Polytope):
-        return _facets(ball)
+        normals, error = _facets(ball)
+        polar = Polytope(normals * ((1 + ball.slack) / (1 - error)))
+    else:
+        inverse, error = _inverse(ball)
+        polar = Ball(conjugate(ball.p), (1 + ball.slack) / (1 - error) / ball.radius, axes=inverse)
+    polar.slack = (1 + ball.slack) * (1 + error) / (1 - error) - 1
+    return polar
+
+
+def _span(spanning: Floats) -> Ball:
+    """The unit ℓ2 ball in the span of the rows. Rows that are dependent but for rounding count as such."""
+    basis, singular, _ = np.linalg.svd(spanning.T / _or_one(norms(spanning, 2)), full_matrices=False)
+    noise = max(spanning.shape) * EPSILON * singular[0]
+    kept = singular > noise
+    ball = Ball(2, axes=basis[:, kept])
+    ball.tilt = 4 * noise / singular[kept].min() * spanning.any(0)  # Wedin's sin θ theorem
+    return ball
+
+
+def _inverse(ball: Ball) -> tuple[Floats, float]:
+    """The axes X of the dual ball, and a bound on ‖AᵀX − I‖ in every ℓp norm, for the ball's axes A."""
+    axes = ball.axes
     try:
-        with np.errstate(divide="raise"):
-            inverse = 1 / ball.axes if ball.axes.ndim == 1 else np.linalg.inv(ball.axes).T
-        if ball.axes.ndim == 1 or np.abs(inverse).max() * np.abs(ball.axes).max() < 1e12:
-            return Ball(conjugate(ball.p), 1 / ball.radius, axes=inverse)
+        with np.errstate(divide="raise", over="raise"):
+            if ball.radius and axes.ndim == 1:
+                return 1 / axes, 0.0
+            if ball.radius:
+                inverse = np.asarray(np.linalg.inv(axes.T), np.float64)
+                residual = np.abs(axes.T @ inverse - np.eye(len(axes)))
+                # Twice: for the residual's own rounding, and for that of products with the inverse.
+                residual += 2 * dot_error(len(axes)) * (np.abs(axes.T) @ np.abs(inverse))
+                error = float(max(residual.sum(0).max(), residual.sum(1).max()))  # Riesz–Thorin
+                if error < _LARGEST_ERROR:
+                    return inverse, error
     except (ArithmeticError, np.linalg.LinAlgError):
         pass
-    raise InputError("The ball is flat. Give it a radius above 0, and axes that can be inverted.")
+    raise InputError(
+        "The ball is flat, or too nearly so for float64. Give it a radius above 0, and axes that can be "
+        "inverted."
+    )
 
 
-def _facets(polytope: Polytope) -> Polytope:
+def _facets(polytope: Polytope) -> tuple[Floats, float]:
+    """The corners of the polar set, and a bound on their relative error."""
     from scipy import spatial
 
     if polytope.dimension > _FACET_DIMENSIONS:
@@ -190,29 +247,50 @@ def _facets(polytope: Polytope) -> Polytope:
     else:
         try:
             equations = spatial.ConvexHull(polytope.points).equations
-        except spatial.QhullError as error:
-            raise InputError("The polytope is flat. Give points that span the whole space.") from error
+        except spatial.QhullError as cause:
+            raise InputError("The polytope is flat. Give points that span the whole space.") from cause
         normals, distances = equations[:, :-1], -equations[:, -1]
     if distances.min() <= 0:
         raise InputError("The polytope does not surround the origin. Give points on every side of it.")
-    return Polytope(normals / distances[:, None])
+    # Qhull places a facet to within a few roundings of the farthest point, however near the facet is.
+    error = 8 * dot_error(polytope.dimension) * float(norms(polytope.points, 2).max() / distances.min())
+    if error >= _LARGEST_ERROR:
+        raise InputError("The polytope is too flat for float64. Give points further from the origin.")
+    return normals / distances[:, None], error
 
 
-def _square_root(covariance: Floats) -> Floats:
+def _square_root(covariance: Floats) -> tuple[Floats, float]:
+    """L and e, such that vᵀΣv is within a share e of ‖Lᵀv‖² for every v."""
     if covariance.ndim not in (1, 2) or not covariance.size or len(set(covariance.shape)) > 1:
         raise InputError(f"A covariance is a square matrix or its diagonal, not of shape {covariance.shape}.")
-    if covariance.ndim == 1:
-        if covariance.min() > 0:
-            return np.sqrt(covariance)
-    elif np.abs(covariance - covariance.T).max() <= 1e-6 * np.abs(covariance).max():  # float32's rounding
-        try:
-            root = np.asarray(np.linalg.cholesky((covariance + covariance.T) / 2), np.float64)
-            # Rounding can leave a singular matrix with a pivot just above 0.
-            if (root.diagonal() ** 2 > 1e-14 * covariance.diagonal()).all():
-                return root if np.tril(root, -1).any() else root.diagonal()
-        except np.linalg.LinAlgError:
-            pass
-    raise InputError("The covariance is not symmetric positive definite. Give every direction some variance.")
+    variances = covariance if covariance.ndim == 1 else covariance.diagonal()
+    if variances.min() > 0:
+        deviations = np.sqrt(variances)
+        if np.count_nonzero(covariance) == len(variances):
+            return deviations, 0.0
+        room = 1e-6 * np.outer(deviations, deviations)  # float32's rounding
+        if (np.abs(covariance - covariance.T) <= room).all():
+            with suppress(np.linalg.LinAlgError):
+                root = np.asarray(np.linalg.cholesky((covariance + covariance.T) / 2), np.float64)
+                if (error := _cholesky_error(root)) < _LARGEST_ERROR:
+                    return root, error
+    raise InputError(
+        "The covariance is not symmetric positive definite, or is too nearly singular for float64. "
+        "Give both triangles, and every direction some variance."
+    )
+
+
+def _cholesky_error(root: Floats) -> float:
+    """|Σ − LLᵀ| ≤ γ·|L|·|Lᵀ| (Higham, Theorem 10.3), so e = γ·‖M‖₂² with M = |L⁻¹|·|L|."""
+    from scipy import linalg
+
+    size, inverse = np.abs(root), np.abs(linalg.solve_triangular(root, np.eye(len(root)), lower=True))
+    image = np.ones(len(root))
+    with np.errstate(all="ignore"):  # an overflow gives no bound, and the caller refuses
+        for _ in range(4):  # any positive x has ‖M‖₂² ≤ max(MᵀMx / x), and powers of MᵀM tighten that
+            vector = image / image.max()
+            image = inverse @ (size @ vector) @ inverse @ size
+        return dot_error(len(root) + 2) * float((image / vector).max())
 
 
 def _or_one(scale: Floats) -> Floats:

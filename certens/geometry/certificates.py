@@ -62,19 +62,20 @@ class Certificate:
         return unbatched(inside | ~points.any(1), given)
 
     def reach(self, direction: Any) -> Any:
-        """The largest t with t·direction certified, rounded down; inf if there is no end. Batched too."""
+        """The largest t with t·direction certified, rounded down; inf if it surely has no end. Batched."""
         given = vectors(direction, self.dimension, "the direction")
         directions = given.reshape(-1, self.dimension)
         if not directions.any(1).all():
             raise InputError("A direction is zero. Give a vector that points somewhere.")
         reach = np.full(len(directions), np.inf)
         for limit in self.limits:
-            reach = np.minimum(reach, limit.reach(directions))
+            reach = np.minimum(reach, limit.safe_reach(directions))
         return unbatched(reach * (1 - ROUNDING), given)
 
     def radius(self, norm: Any = 2, *, subspace: Any = None) -> Radius:
         """The radius of the largest ball inside, rounded down. Its `.exact` is False for a safe bound.
 
+        The margin for rounding grows with the condition numbers of the sets and of `norm`.
         `norm` is a number p from 1 to inf, or a unit ball, such as an `Ellipsoid`. With a number,
         `subspace` may be a boolean mask of coordinates or, for ℓ2, spanning vectors (k, dimension).
         """
@@ -149,7 +150,7 @@ def lipschitz_certificate(
         )
     ball = unit_ball(norm, dimension)
     gradients = dual(ball)
-    if isinstance(ball, Polytope) and gradients.heights(-ball.points).max() > 1 + 1e-9:
+    if isinstance(ball, Polytope) and gradients.heights(-ball.points).max() > 1 + 1e-9 + gradients.slack:
         raise InputError("The unit ball of a norm is symmetric. Add the negative of each point.")
     if given.ndim == 0:
         spread = 2 * given * gradients
@@ -172,7 +173,7 @@ def lipschitz_certificate(
 def lipschitz_constant(gradients: ConvexSet, norm: Any = 2) -> float:
     """The largest dual norm in a set, rounded up; an upper bound where there is no closed form."""
     ruler = Ruler(unit_ball(norm, common_dimension([gradients])))
-    return float(ruler.fine(gradients).high) * (1 + ROUNDING)
+    return float(ruler.measure(gradients, fine=True).high) * (1 + ROUNDING)
 
 
 def worst_classifier(uniform_set: ConvexSet, gap: Any, delta: Any) -> tuple[Floats, Floats]:

@@ -9,7 +9,7 @@ from certens.errors import InputError
 from certens.geometry.balls import Ball, Ellipsoid, dual
 from certens.geometry.certificates import HeadDifferences
 from certens.geometry.checks import finite, number
-from certens.geometry.sets import ConvexSet, Polytope, for_scores
+from certens.geometry.sets import ConvexSet, Polytope
 from certens.maths.normal import Floats
 
 
@@ -35,12 +35,14 @@ def gaussian_smoothing_set(
     if (sigma is None) == (covariance is None):
         raise InputError("Give exactly one of sigma and covariance.")
     if covariance is not None:
-        noise = Ball(2, 1.0, dimension, axes=Ellipsoid(covariance).axes)
+        noise: Ball = Ellipsoid(covariance)
+        if dimension not in (None, noise.dimension):
+            raise InputError(f"The covariance has dimension {noise.dimension}, not {dimension}.")
     elif finite(sigma, "sigma").ndim > 1:
         raise InputError("Give sigma as one number or a flat vector. A matrix goes in as covariance=...")
     else:
         noise = _noise(2, sigma, dimension, "sigma")
-    return for_scores(dual(noise) * (1 / math.sqrt(2 * math.pi)), 1.0)
+    return _smoothing_set(noise, 1 / math.sqrt(2 * math.pi))
 
 
 def uniform_smoothing_set(half_width: Any, dimension: int | None = None) -> ConvexSet:
@@ -50,7 +52,13 @@ def uniform_smoothing_set(half_width: Any, dimension: int | None = None) -> Conv
     The set is {s : ‖Λᵀs‖∞ ≤ ½}.
     `certificate` refuses it, and sets made from it, for scores outside their range.
     """
-    return for_scores(dual(_noise(1, half_width, dimension, "the half width")) * 0.5, 1.0)
+    return _smoothing_set(_noise(1, half_width, dimension, "the half width"), 0.5)
+
+
+def _smoothing_set(noise: Ball, slope: float) -> ConvexSet:
+    gradients = dual(noise) * slope
+    gradients.score_range = 1.0
+    return gradients
 
 
 def _noise(p: float, scale: Any, dimension: int | None, name: str) -> Ball:

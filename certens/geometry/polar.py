@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certens.errors import InputError
 from certens.geometry.balls import Ball, dual, unit_ball
-from certens.geometry.sets import ConvexSet, Polytope, Sum
+from certens.geometry.sets import ConvexSet, Polytope, Sum, dot_error
 from certens.geometry.widths import Ruler
 from certens.maths.normal import Floats
 
-ROUNDING = 1e-12  # far above float64's error in a sum of products, and far below anything that is printed
+ROUNDING = 1e-12  # far above float64's error in a sum where nothing cancels, and far below what is printed
 
 
 class Radius(float):
@@ -61,20 +61,51 @@ class Polar:
             low, high = np.where(inside, middle, low), np.where(inside, high, middle)
         return np.where(heights > 0, low, np.inf)
 
+    def safe_reach(self, directions: Floats) -> Floats:
+        """`reach`, less what rounding may have added to it where the products cancel."""
+        if self.centre is not None:
+            shrunk = self._shrunk(self.centre)
+            if (room := shrunk._room_in_box(self.centre)) is None:
+                return shrunk.reach(directions)
+            return _divide(np.where(directions > 0, room[0], room[1]), np.abs(directions)).min(1)
+        gradients = self.gradients
+        share = dot_error(gradients.dimension + len(gradients.as_sum().terms))
+        errors = share * gradients.magnitudes() + gradients.drift
+        return _divide(self.gap, gradients.heights(directions) + np.abs(directions) @ errors)
+
     def radius(self, ruler: Ruler, *, fine: bool) -> Radius:
         """The largest multiple of the ruler's ball inside."""
         if self.centre is not None:
-            return self._radius_off_centre(ruler, self.centre)
-        width = ruler.fine(self.gradients) if fine else ruler.rough(self.gradients)
+            safe = self._shrunk(self.centre)._radius_off_centre(ruler, self.centre)
+            grown = replace(self, gap=(self.gap + self._doubt(self.centre)) * (1 + self.gradients.slack))
+            return Radius(safe, grown._radius_off_centre(ruler, self.centre).at_most * (1 + ruler.ball.slack))
+        width = ruler.measure(self.gradients, fine=fine)
         return Radius(*(self.gap / float(end) if end > 0 else math.inf for end in (width.high, width.low)))
+
+    def _doubt(self, centre: Floats) -> float:
+        """Bounds the error of the room that is left to an input near the edge of a region."""
+        facets = self.gradients
+        if isinstance(facets, Ball) and facets.axes.ndim == 1:  # the terms of its norm are all positive
+            return 2 * dot_error(1 if facets.p == 1 else len(centre)) * self.gap
+        return dot_error(len(centre)) * (self.gap + float(np.abs(centre) @ facets.magnitudes()))
+
+    def _shrunk(self, centre: Floats) -> "Polar":
+        return replace(self, gap=self.gap - self._doubt(centre))
+
+    def _room_in_box(self, centre: Floats) -> Floats | None:
+        """How far each coordinate may rise and fall, shape (2, dimension); None unless this is a box."""
+        facets = self.gradients
+        if not (isinstance(facets, Ball) and facets.p == 1 and facets.axes.ndim == 1):
+            return None
+        return np.maximum(self.gap / facets.extents() + np.stack([centre, -centre]), 0)
 
     def _radius_off_centre(self, ruler: Ruler, centre: Floats) -> Radius:
         facets, ball = self.gradients, ruler.ball
-        if isinstance(facets, Ball) and facets.p == 1 and facets.axes.ndim == 1:  # the region is a box
-            room = self.gap / facets.extents() + np.stack([centre, -centre])
-            exact = _divide(np.maximum(room, 0), ball.extents()).min()
+        if (sides := self._room_in_box(centre)) is not None:
+            exact = _divide(sides, ball.extents()).min()
         elif (normals := facets.corners()) is not None:
-            exact = _divide(np.maximum(self.gap + normals @ centre, 0), ball.heights(normals)).min()
+            rates = ball.heights(normals) + ruler.cancellation(facets)
+            exact = _divide(np.maximum(self.gap + normals @ centre, 0), rates).min()
         else:
             room = max(self.gap - facets.heights(-centre[None])[0], 0)
             safe = Polar(facets, room).radius(ruler, fine=True)
@@ -91,7 +122,7 @@ def largest_ball(limits: Sequence[Polar], ball: Ball | Polytope) -> Radius:
             break
         radius = rough[index] if rough[index].exact else limits[index].radius(ruler, fine=True)
         safe, at_most = min(safe, radius), min(at_most, radius.at_most)
-    return Radius(safe * (1 - ROUNDING), at_most)
+    return Radius(safe * (1 - ROUNDING), at_most * (1 + ROUNDING))
 
 
 def region_limit(region: ConvexSet) -> Polar:
@@ -104,7 +135,7 @@ def region_limit(region: ConvexSet) -> Polar:
     else:
         raise InputError("A region is one ball, which may be shifted, or a Polytope. Give one of these.")
     limit = Polar(dual(shape), 1.0, centre if centre.any() else None)
-    if limit.gradients.heights(-centre[None])[0] > 1 + ROUNDING:
+    if limit.gradients.heights(-centre[None])[0] > 1 + ROUNDING + limit.gradients.slack:
         raise InputError("The region does not hold the input. Give it as perturbations: subtract the input.")
     return limit
 

@@ -4,8 +4,8 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from certens.geometry.checks import finite, unbatched, vectors
 from certens.maths.normal import Floats
 
 LISTABLE = 2**22  # the most numbers in a list of corners that we make ourselves
-
-S = TypeVar("S", bound="ConvexSet")
+EPSILON = float(np.finfo(np.float64).eps)
 
 
 class ConvexSet(ABC):
@@ -26,6 +25,9 @@ class ConvexSet(ABC):
     # A smoothing set holds only the gradients of scores in [0, 1], and t times it those of scores in [0, t].
     # This is that t, which follows the set through arithmetic. It is 0 if no smoothing set went in.
     score_range = 0.0
+    # A set that came from a factorisation is widened to hold the exact one, and is inside 1 + slack times it.
+    slack = 0.0
+    drift: Floats | float = 0.0  # how far rounding may have moved the set's shifts, in each coordinate
     __array_ufunc__ = None  # makes `numpy_number * S` call __rmul__
 
     def support(self, direction: Any) -> Any:
@@ -54,6 +56,10 @@ class ConvexSet(ABC):
     def corners(self) -> Floats | None:
         """Points whose hull is the set; None if it is curved or they are too many."""
 
+    def magnitudes(self) -> Floats:
+        """For each coordinate, the size of the numbers that `heights` adds up, before any cancel."""
+        return self.extents().max(0)
+
     @property
     def key(self) -> Hashable:
         """Equal keys mean equal sets."""
@@ -77,7 +83,12 @@ class ConvexSet(ABC):
         if scale.ndim:
             raise InputError(f"A set is scaled by one number, not by an array of shape {scale.shape}.")
         terms = [(float(scale) * size, term) for size, term in whole.terms]
-        return for_scores(Sum(scale * whole.offset, terms), abs(float(scale)) * self.score_range)
+        scaled, stretch = Sum(scale * whole.offset, terms), abs(float(scale))
+        scaled.score_range = stretch * self.score_range
+        scaled.drift = stretch * self.drift
+        if stretch != 1 and scaled.offset.any():
+            scaled.drift += EPSILON * np.abs(scaled.offset)
+        return scaled
 
     def __neg__(self) -> "Sum":
         return self * -1.0
@@ -137,6 +148,7 @@ class Sum(ConvexSet):
             if size:
                 merged[kind] = (merged.get(kind, (0.0,))[0] + size, term)
         self.offset, self.terms, self.dimension = offset, tuple(merged.values()), len(offset)
+        self.slack = max((term.slack for _, term in self.terms), default=0.0)
 
     def heights(self, directions: Floats) -> Floats:
         return sum((term.heights(size * directions) for size, term in self.terms), directions @ self.offset)
@@ -148,6 +160,9 @@ class Sum(ConvexSet):
     def extents(self) -> Floats:
         start = np.stack([self.offset, -self.offset])
         return sum((abs(size) * term.extents()[:: 1 if size > 0 else -1] for size, term in self.terms), start)
+
+    def magnitudes(self) -> Floats:
+        return sum((abs(size) * term.magnitudes() for size, term in self.terms), np.abs(self.offset))
 
     def corners(self) -> Floats | None:
         points = self.offset[None]
@@ -167,6 +182,7 @@ class Hull(ConvexSet):
 
     def __init__(self, parts: Sequence[ConvexSet]) -> None:
         self.parts, self.dimension = tuple(parts), common_dimension(parts)
+        self.slack = max(part.slack for part in parts)
 
     def heights(self, directions: Floats) -> Floats:
         return np.max([part.heights(directions) for part in self.parts], 0)
@@ -181,6 +197,9 @@ class Hull(ConvexSet):
     def extents(self) -> Floats:
         return np.max([part.extents() for part in self.parts], 0)
 
+    def magnitudes(self) -> Floats:
+        return np.max([part.magnitudes() for part in self.parts], 0)
+
     def corners(self) -> Floats | None:
         lists = []
         for part in self.parts:
@@ -192,10 +211,15 @@ class Hull(ConvexSet):
 
 def minkowski_sum(sets: Sequence[ConvexSet]) -> Sum:
     """S₁ ⊕ S₂ ⊕ …, in time and memory that grow with the number of terms, not of corners."""
-    start = np.zeros(common_dimension(sets))
+    common_dimension(sets)
     sums = [each.as_sum() for each in sets]
-    total = Sum(sum((each.offset for each in sums), start), [term for each in sums for term in each.terms])
-    return for_scores(total, sum(each.score_range for each in sets))
+    offset, drift = sums[0].offset, sets[0].drift
+    for each, whole in zip(sets[1:], sums[1:], strict=True):
+        offset = offset + whole.offset
+        drift = drift + each.drift + EPSILON * np.abs(offset)
+    total = Sum(offset, [term for each in sums for term in each.terms])
+    total.score_range, total.drift = sum(each.score_range for each in sets), drift
+    return total
 
 
 def hull(sets: Iterable[ConvexSet]) -> ConvexSet:
@@ -215,15 +239,10 @@ def hull(sets: Iterable[ConvexSet]) -> ConvexSet:
             others.append(each)
     others += [size * term for size, term in balls.values()]
     others += [Polytope(np.concatenate(points))] if points else []
-    return for_scores(Hull(others) if len(others) > 1 else others[0], max(each.score_range for each in sets))
-
-
-def for_scores(gradients: S, score_range: float) -> S:
-    """The same set, with this `score_range`."""
-    if gradients.score_range != score_range:
-        gradients = copy.copy(gradients)
-        gradients.score_range = score_range
-    return gradients
+    union = Hull(others) if len(others) > 1 else copy.copy(others[0])
+    union.score_range = max(each.score_range for each in sets)
+    union.drift = reduce(np.maximum, (each.drift for each in sets))
+    return union
 
 
 def common_dimension(sets: Sequence[Any]) -> int:
@@ -237,6 +256,14 @@ def common_dimension(sets: Sequence[Any]) -> int:
     if len(dimensions) > 1:
         raise InputError(f"The sets have different dimensions, {dimensions}. Give them all in one space.")
     return dimensions[0]
+
+
+def dot_error(length: int) -> float:
+    """Bounds the rounding error of x·y as a share of |x|·|y|, with room for a few scalings on the way.
+
+    It is γₙ of Higham, Accuracy and Stability of Numerical Algorithms, Section 3.1.
+    """
+    return (length / 2 + 2) * EPSILON
 
 
 def pairwise_sums(first: Floats, second: Floats) -> Floats:

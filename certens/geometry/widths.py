@@ -11,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from certens.geometry.balls import Ball, conjugate, norms
-from certens.geometry.sets import LISTABLE, ConvexSet, Hull, Polytope, Sum, pairwise_sums
+from certens.geometry.sets import EPSILON, LISTABLE, ConvexSet, Hull, Polytope, Sum, dot_error, pairwise_sums
 from certens.maths.normal import Floats
 
 _PAIR_WORK = 2**27  # pairs of corners times the cost of one, in additions
 _HULL_CASES = 256
-_EPSILON = float(np.finfo(np.float64).eps)
 
 
 class Width(NamedTuple):
@@ -34,7 +33,30 @@ class Ruler:
         self.ball = ball
         self._terms: dict[Hashable, Width] = {}
 
-    def rough(self, gradients: ConvexSet) -> Width:
+    def measure(self, gradients: ConvexSet, *, fine: bool) -> Width:
+        """The width of the exact sets, with margins for cancellation and for their slack."""
+        low, high, _ = self._fine(gradients) if fine else self._rough(gradients)
+        error = self.cancellation(gradients)
+        return Width(max(low - error, 0) / (1 + gradients.slack) / (1 + self.ball.slack), high + error)
+
+    def cancellation(self, gradients: ConvexSet) -> float:
+        """Bounds the error of s·δ where terms of a sum cancel, or coordinates do across a slanted ball."""
+        ball, whole = self.ball, gradients.as_sum()
+        upright = isinstance(ball, Ball) and ball.axes.ndim == 1
+        share = 0.0 if upright else 2 * dot_error(ball.dimension)
+        if len(whole.terms) + whole.offset.any() > 1:
+            share += dot_error(len(whole.terms))
+        if not (share or np.any(gradients.drift)):
+            return 0.0
+        sizes = gradients.magnitudes()
+        errors = share * sizes + gradients.drift
+        if isinstance(ball, Polytope):
+            return float((np.abs(ball.points) @ errors).max())
+        pulled = errors * ball.axes if upright else errors @ np.abs(ball.axes)
+        tilted = 0.0 if ball.tilt is None else norms(ball.tilt * sizes, 2)
+        return ball.radius * float(norms(pulled, conjugate(ball.p)) + tilted)
+
+    def _rough(self, gradients: ConvexSet) -> Width:
         """A closed form or the triangle inequality, in time linear in the size of the set."""
         ball = self.ball
         if isinstance(ball, Polytope):
@@ -45,9 +67,9 @@ class Ruler:
         offset = [_exactly(ball.heights(whole.offset[None])[0])] if whole.offset.any() else []
         return _add(offset + [self._term(size, term, ball) for size, term in whole.terms])
 
-    def fine(self, gradients: ConvexSet) -> Width:
+    def _fine(self, gradients: ConvexSet) -> Width:
         """The narrowest interval that a bounded amount of work gives."""
-        ball, rough = self.ball, self.rough(gradients)
+        ball, rough = self.ball, self._rough(gradients)
         if rough.low == rough.high or isinstance(ball, Polytope):
             return rough
         corners = ball.corners()
@@ -59,7 +81,7 @@ class Ruler:
             width = _exactly(gradients.heights(corners).max())
         low = width.low if width.low == width.high else max(width.low, self.climb(gradients)[0])
         # Terms that nearly cancel leave a rounding error in proportion to their own size.
-        return Width(low, min(width.high + 4 * _EPSILON * rough.high, rough.high))
+        return Width(low, min(width.high + 4 * EPSILON * rough.high, rough.high))
 
     def climb(self, gradients: ConvexSet) -> tuple[float, Floats]:
         """A large value that is attained, and its δ, by maximising over s and δ in turn."""
@@ -80,7 +102,7 @@ class Ruler:
             elif isinstance(term, Polytope):
                 self._terms[term.key] = _exactly(ball.heights(term.points).max())
             elif isinstance(term, Hull):
-                self._terms[term.key] = _largest([self.rough(part) for part in term.parts])
+                self._terms[term.key] = _largest([self._rough(part) for part in term.parts])
             else:  # a caller's own kind of set: the box around it
                 box = Ball(math.inf, axes=term.extents().max(0))
                 self._terms[term.key] = Width(0.0, _operator_norm(box, ball).high)
@@ -163,8 +185,8 @@ def _operator_norm(gradients: Ball, ball: Ball) -> Width:
     p, q = gradients.p, ball.p
     if gradients.axes.ndim == ball.axes.ndim == 1:
         diagonal, left = np.abs(gradients.radius * ball.pull(gradients.axes)), 1 - 1 / p - 1 / q
-        value = float(norms(diagonal, 1 / left if left > _EPSILON else math.inf))  # Hölder, three ways
-        is_dual = abs(left) <= _EPSILON and _level(diagonal[ball.axes != 0])
+        value = float(norms(diagonal, 1 / left if left > EPSILON else math.inf))  # Hölder, three ways
+        is_dual = abs(left) <= EPSILON and _level(diagonal[ball.axes != 0])
         return Width(value, value, q == math.inf or is_dual)
     if gradients.axes.ndim == 2:
         product = gradients.radius * ball.pull(gradients.axes.T)
