@@ -22,7 +22,7 @@ _STRAY = 0.01
 def as_members(models: Models) -> list[nn.Module]:
     """A `ModuleList` is a list of members, unless it has been made into a model."""
     listed = isinstance(models, nn.ModuleList) and models.forward.__name__ == nn.Module.forward.__name__
-    members = list(models) if listed or isinstance(models, Sequence) else [models]  # type: ignore[arg-type]
+    members = list(models) if listed or isinstance(models, Sequence) else [models]
     if not members or not all(isinstance(member, nn.Module) for member in members):
         raise InputError(
             "Give an nn.Module or a list of them. For a checkpoint, use certens.load_model(path)."

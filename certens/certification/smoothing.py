@@ -172,10 +172,11 @@ class Smoothing:
         with progress_bar(total=total, disable=not progress, unit=" samples", unit_scale=True) as bar:
 
             def finished(tallies: list[Tally], forms: tuple[str, ...]) -> None:
-                nonlocal done
+                nonlocal done, total
                 keep(tallies, forms)
                 done += len(tallies)
-                bar.total -= sum(plan.looks[-1] - int(tally.counts[0].sum()) for tally in tallies)
+                total -= sum(plan.looks[-1] - int(tally.counts[0].sum()) for tally in tallies)
+                bar.total = total
                 bar.set_postfix_str(f"{done}/{len(indices)} inputs", refresh=False)
 
             try:

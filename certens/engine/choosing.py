@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from certens.console import note
 from certens.engine.devices import batch_range, is_out_of_memory, power_of_two
 from certens.engine.faults import Fault
 from certens.engine.forms import table
@@ -157,6 +158,8 @@ def _first_passing(
     for form in forms:
         if entry := checker.passing(form, runner.batch):
             checker.refused.pop(form.name, None)
+            if form.name == "single" and request.form != "single" and "plain" in checker.refused:
+                note(f"member{j} runs on one sample at a time, which is slow: {checker.refused['plain']}.")
             return entry
     raise _no_form(checker, runner.precision, request)
 

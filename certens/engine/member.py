@@ -59,8 +59,7 @@ def examine(
         unbatched = _why_unbatched(reference, own, probe.rows, largest) if batched else "it was asked for"
         if reference.draws:
             note(
-                f"{reference.name} draws random numbers, so it runs as it is, with no audit"
-                f"{', on one sample at a time' if unbatched else ''}. "
+                f"{reference.name} draws random numbers, so it runs as it is, with no audit. "
                 "If it adds the smoothing noise itself, take that out, or it gets the noise twice."
             )
         denoiser, network = (None, model) if reference.draws or unbatched else split_denoiser(model)

@@ -78,7 +78,7 @@ class _Track:
 
     def _in_form(self, j: int, form: Form) -> Runner | None:
         entry = self.best.checkers[j].passing(form, self.best.batch)
-        return entry and replace(self.best, entries={**self.best.entries, j: entry})
+        return None if entry is None else replace(self.best, entries={**self.best.entries, j: entry})
 
     def _resized(self, batch: int) -> Runner | None:
         entries = {}

@@ -96,7 +96,8 @@ def on_the_host(stream: Stream, samples: np.ndarray, size: int) -> tuple[np.ndar
 
 def philox(key: int, *counter: np.ndarray | int) -> list[np.ndarray]:
     """Four 32-bit words from four."""
-    a, b, c, d = (word.astype(np.uint64) for word in np.broadcast_arrays(*counter))
+    words: list[np.ndarray] = [word.astype(np.uint64) for word in np.broadcast_arrays(*counter)]
+    a, b, c, d = words
     mask = 2**32 - 1
     for step in range(10):
         low_key, high_key = (key + step * 0x9E3779B9) & mask, ((key >> 32) + step * 0xBB67AE85) & mask

@@ -65,7 +65,9 @@ class Checker:
             own = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
             self._compare(own, expected, tolerance)
             tolerance, expected = TOLERANCE[torch.float32], own
-        size = len(self.rows) if found.form.name == "single" else batch  # libraries choose kernels by size
+        # Kernels differ with the size of a batch. For the model as it is, that is left to the audits.
+        as_it_is = not found.form.rewrites and self.precision == self.member.probe.rows.dtype
+        size = min(len(self.rows), batch) if as_it_is or found.form.name == "single" else batch
         for start in range(0, len(self.rows), size):
             scores = found.call(repeated(self.rows, size, start))
             if not reference.draws:

@@ -48,5 +48,6 @@ class _ExactHead(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) > 1 and len(args[1]) in self.outputs:
             with torch.autocast(args[0].device.type, enabled=False):
-                return func(*(None if each is None else each.float() for each in args), **(kwargs or {}))
+                exact: Any = [None if each is None else each.float() for each in args]
+                return func(*exact, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
