@@ -144,16 +144,18 @@ class Smoothing:
         progress: bool,
     ) -> None:
         """A replay has the same noise, pilot included, since fresh noise would spend α twice."""
-        with self._engine.session(self.device):
-            self._prepare(len(indices))
-            while fault := self._pass(plan, read, indices, keep, progress):
-                withdraw(fault)
-                note(
-                    f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
-                    "All that it ran in that form is withdrawn."
-                )
-                self._engine.distrust(fault)
-            self._engine.served(len(indices) * self._expected_samples())
+        while True:
+            with self._engine.session(self.device):
+                self._prepare(len(indices))
+                fault = self._pass(plan, read, indices, keep, progress)
+            if fault is None:
+                return self._engine.served(len(indices) * self._expected_samples())
+            withdraw(fault)
+            note(
+                f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
+                "All that it ran in that form is withdrawn."
+            )
+            self._engine.distrust(fault)
 
     def _pass(
         self,

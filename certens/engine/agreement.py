@@ -12,7 +12,7 @@ TOLERANCE = {
     torch.float32: 1e-3,
     torch.float16: 0.05,
     torch.bfloat16: 0.25,
-    torch.int8: 1.0,
+    torch.int8: 1e-3,  # against itself on one sample, as it is a classifier of its own
 }
 
 

@@ -18,6 +18,8 @@ from certens.engine.runner import Runner
 from certens.errors import InputError
 from certens.maths.panel import Panel
 
+_AUDIT = "in an audit, "
+
 
 @dataclass(frozen=True)
 class Request:
@@ -147,7 +149,7 @@ def _first_passing(
     runner: Runner, j: int, request: Request, faults: Sequence[Fault], hint: Hint | None
 ) -> Checked:
     checker, forms = runner.checkers[j], _candidates(runner, j, request, faults)
-    checker.refused |= {fault.form: f"in an audit, {fault.reason}" for fault in faults if fault.member == j}
+    checker.refused |= {fault.form: _AUDIT + fault.reason for fault in faults if fault.member == j}
     if checker.member.unbatched is not None and request.form != "single":
         checker.refused["plain"] = checker.member.unbatched
     # A form that is slow to build must repay that in a race.
@@ -167,11 +169,13 @@ def _first_passing(
 def _no_form(checker: Checker, precision: str, request: Request) -> _NoForm:
     name = checker.member.reference.name
     reasons = [reason for form, reason in checker.refused.items() if form != "float16"]
+    audited = [reason for reason in reasons if reason.startswith(_AUDIT)]
+    reasons = audited or reasons
     if precision == "int8":
         cause = reasons[-1] if reasons else "it is none, or the processor is another"
         remedy = "int8 is for convolutional networks that torch.fx can trace, on an x86 CPU. Use float32."
         return _NoForm(f"{name} cannot run in int8: {cause}.\n{remedy}")
-    if request.form is not None and not any("audit" in reason for reason in reasons):
+    if request.form is not None and not audited:
         cause = reasons[-1] if reasons else f"that is not for this model in {precision} on {request.device}"
         return _NoForm(f"{name} cannot run in the form {request.form}: {cause}.\nLeave the form out.")
     if checker.precision != request.dtype:

@@ -32,6 +32,7 @@ class Engine:
         self._hint: Hint | None = None
         self._faults: list[Fault] = []
         self._served = self._raced_for = 0  # samples
+        self._from_earlier_job = False
 
     @contextmanager
     def session(self, device: torch.device) -> Iterator[None]:
@@ -39,7 +40,6 @@ class Engine:
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = self._runner = None  # which frees their memory first
             self._snapshot = Snapshot(self.models)
-            self._faults = [] if self._served else self._faults  # they were about the models as they were
         with isolated(self.models, self._snapshot, device):
             yield
 
@@ -59,30 +59,34 @@ class Engine:
             self.distrust(fault)
         samples += self._served
         if self._runner is None:
+            if self._from_earlier_job:  # and so are its faults, which were about other weights or settings
+                self._faults, self._from_earlier_job = [], False
             self._keep(self._examined(request, examples, samples))
+        self._keep(choosing.refit(self.runner, request, self._faults, self._hint))
         if samples >= _GROWTH * self._raced_for:
             self._keep(choosing.fastest(self.runner, request, self._faults, samples, self._raced_for))
             self._raced_for = samples
 
     def served(self, samples: int) -> None:
+        """A job of this many samples has ended."""
         self._served += samples
+        self._from_earlier_job = True
 
     def distrust(self, fault: Fault) -> None:
-        """Move that member to a safer form, at the same precision."""
-        if fault not in self._faults:
+        """The next `prepare` moves that member to a safer form, at the same precision."""
+        if self._from_earlier_job:  # something outside the model may have changed since it was examined
+            self._runner = None
+        elif fault not in self._faults:
             self._faults.append(fault)
-        if self._runner:
-            others = {j: entry for j, entry in self._runner.entries.items() if j != fault.member}
-            self._refit(replace(self._runner, entries=others))
+            if self._runner:
+                others = {j: entry for j, entry in self._runner.entries.items() if j != fault.member}
+                self._runner = replace(self._runner, entries=others)
 
     def shrink(self) -> None:
         """Halve the batch, after the device ran out of memory. The precision stays."""
-        self._refit(choosing.halved(self.runner))
-
-    def _refit(self, incomplete: Runner) -> None:
         assert self._request is not None
-        self._runner = None  # which frees its graphs, and is what stays if no form passes
-        self._keep(choosing.refit(incomplete, self._request, self._faults, self._hint))
+        self._runner = choosing.halved(self.runner)  # which frees its graphs first
+        self._keep(choosing.refit(self._runner, self._request, self._faults, self._hint))
 
     def _examined(self, request: Request, examples: Tensor, samples: int) -> Runner:
         probe = Probe.around(examples.to(request.dtype), request.sigma, request.device)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -95,10 +96,10 @@ def _why_unbatched(
         if depends_on_others():
             raise dependent(reference.name, "a sample's scores change with the others in its batch")
         return "its scores in a batch are not those of one sample alone"
-    for row in (0, len(rows) - 1):
-        with own_randomness(rows.device, 0), RowDraws(rows.device, len(rows), spared=row) as draws:
-            traded = as_scores(model(rows.clone()))
-            if not draws.by_rows or differ(traded[[row]], scores[[row]]):
+    for row, extreme in product((0, len(rows) - 1), (torch.amin, torch.amax)):
+        with own_randomness(rows.device, 0), RowDraws(rows.device, len(rows), row, extreme) as draws:
+            altered = as_scores(model(rows.clone()))
+            if not draws.by_rows or differ(altered[[row]], scores[[row]]):
                 return SHARED_DRAW
     return "a sample's scores change with the others in its batch" if depends_on_others() else None
 

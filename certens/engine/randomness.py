@@ -3,7 +3,7 @@
 # ruff: noqa: NPY002 (NumPy's legacy generator is the one that is global)
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,12 +54,18 @@ def _torch_generators(device: torch.device) -> list[torch.Generator]:
 class RowDraws(TorchDispatchMode):
     """Sees whether every draw inside it is torch's, with a row for each sample of the batch.
 
-    With `spared`, all the other rows trade their draws, which must then leave that sample's scores alone.
+    With `spared`, the other rows all get the `extreme` of the draws. That sample's scores must not care.
     """
 
-    def __init__(self, device: torch.device, rows: int, spared: int | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        rows: int,
+        spared: int | None = None,
+        extreme: Callable[[Tensor, int], Tensor] = torch.amin,
+    ) -> None:
         super().__init__()
-        self._device, self._rows, self._spared = device, rows, spared
+        self._device, self._rows, self._spared, self._extreme = device, rows, spared, extreme
         self._state, self._by_rows = state(device), True
 
     @property
@@ -78,5 +84,5 @@ class RowDraws(TorchDispatchMode):
                 self._by_rows = False
             elif self._spared is not None:
                 others = [row for row in range(self._rows) if row != self._spared]
-                result[others] = result[others].roll(1, 0)
+                result[others] = self._extreme(result, 0)
         return result

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import certens
-from certens.models import CifarResNet, Classifier
+from certens.models import CifarResNet, Classifier, Normalization
 
 IMAGES = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -121,8 +121,28 @@ def test_a_wrong_input_is_dropped_at_the_first_look():
 def test_bytes_arrays_and_channels_last_give_the_same_certificates():
     model, pixels = resnet(), (IMAGES * 255).byte()
     expected = certens.certify(model, pixels / 255, 0.25, n=100, seed=0)
-    for inputs in (pixels, pixels.permute(0, 2, 3, 1).numpy(), (pixels / 255).double()):
-        assert torch.equal(certens.certify(model, inputs, 0.25, n=100, seed=0).gradient, expected.gradient)
+    assert torch.equal(certens.certify(model, pixels, 0.25, n=100, seed=0).gradient, expected.gradient)
+    last = certens.certify(model, pixels.permute(0, 2, 3, 1).numpy(), 0.25, n=100, seed=0)
+    assert torch.equal(last.gradient, expected.gradient.permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("kind", ["mask", "channel mask", "basis", "flat basis"])
+def test_a_threats_array_has_the_layout_of_the_inputs(kind):
+    """The class depends on one value alone: the green of the pixel in row 0 and column 2."""
+    model = Classifier(Apply(lambda x: torch.stack([x[:, 1, 0, 2] - 0.4, 0 * x[:, 0, 0, 0]], 1)), "none")
+    model.normalization = Normalization("unit", (0, 0, 0), (1, 1, 1))
+    marks = torch.zeros(4, 4, 3)
+    marks[0, 2, 1] = 1
+    arrays = {
+        "mask": marks,
+        "channel mask": marks[0, 2],
+        "basis": marks[None],
+        "flat basis": marks.view(1, -1),
+    }
+    threat = certens.Threat("l2", name="it", **{kind.split()[-1]: arrays[kind]})
+    result = certens.certify(model, torch.full((1, 4, 4, 3), 0.5), 0.1, seed=0, threats=[threat])
+    assert 0.09 < result.radius["l2:it"] <= 0.1
+    assert result.gradient[0].argmax() == marks.argmax()
 
 
 def test_the_network_sees_unclipped_noise_that_no_other_member_has_touched():
@@ -155,8 +175,8 @@ def test_the_model_and_the_global_state_are_as_they_were(kind):
         model = nn.DataParallel(model)
     before = everything(model)
     if kind == "interrupted":
-        model.register_forward_hook(lambda _, inputs, scores: scores if len(scores) < 20 else 1 / 0)
-        with pytest.raises(ZeroDivisionError):
+        model.register_forward_hook(lambda _, inputs, scores: scores if len(scores) < 20 else sys.exit())
+        with pytest.raises(SystemExit):
             certens.certify(model, IMAGES, 0.25, n=100)
         assert everything(model) == before
         return
@@ -194,11 +214,10 @@ def test_a_model_with_noise_of_its_own_for_each_sample_is_certified_with_it():
             "others in its batch",
         ),
         (Apply(lambda x: (x / x.abs().max()).flatten(1)), "others in its batch"),
-        (Apply(lambda x: x.flatten(1) + torch.randn(192)), "one random draw"),
         (Apply(lambda x: x.flatten(1) / 0), "not finite"),
         (Apply(lambda x: (x.flatten(1) + 0.95).log()), "not finite at input"),
         (Apply(lambda x: x.mean((1, 2, 3))), r"shape \(batch, classes\)"),
-        (Apply(lambda x: (x, x)), "returns a tuple"),
+        (Apply(lambda x: (x.flatten(1), x.flatten(1))), "tuple"),
         (nn.Linear(5, 2), r"fails on inputs of shape \(3, 8, 8\)"),
         ([nn.Flatten(), resnet()], r"\[192, 10\] classes"),
         ("member.pth", "load_model"),

@@ -105,7 +105,7 @@ def test_the_budget_caps_the_samples_that_the_model_sees():
     x = torch.full((20, 4), 0.25)  # exactly at the radius, so hard to decide
     found = Monitor(model, (x, torch.ones(20, dtype=int)), 0.25, radii=[0.25], size=20, budget=3010)()
     assert 1500 < found["certified/samples"] <= 3010
-    assert 0 <= sum(rows) - found["certified/samples"] <= 8 * 13  # the probes that check the model
+    assert 0 <= sum(rows) - found["certified/samples"] <= 8 * 13  # the probe and the audits
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_smallest_that_works():

@@ -27,7 +27,7 @@ def test_a_summary_holds_the_statistics_of_the_samples_after_the_pilot():
     job = Job([Recorder(seen)], torch.zeros(1, 6), settings)
     job.prepare(1)
     (outcome,) = job.outcomes(lambda indices: torch.zeros(1, 6), [0])
-    everything = torch.cat(seen)[-n - 100 :].double().numpy()
+    everything = torch.cat([batch for batch in seen if len(batch) > 1])[-n - 100 :].double().numpy()
     hits = (everything[:, :3] + [1, 0, 0]).argmax(1) == 0
     w, hit, summary = everything[100:], hits[100:], outcome.summary
     assert len(np.unique(everything, axis=0)) == n + 100

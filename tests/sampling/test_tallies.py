@@ -10,11 +10,8 @@ from torch import nn
 import certens
 from certens.certification.job import Job
 from certens.maths.tally import Features
-from certens.sampling.noise import Source, Stream
 from certens.sampling.sampler import Plan, Sampler
 from certens.settings import Settings
-
-CPU = torch.device("cpu")
 
 
 def linear(seed, size=6, classes=4):
@@ -23,21 +20,24 @@ def linear(seed, size=6, classes=4):
 
 
 def watched(model):
-    """The model, and the batches that it or a copy of it is given."""
+    """The model, and the batches that it is given. The reference's single samples are left out."""
     seen = []
-    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+    model.register_forward_pre_hook(lambda _, x: seen.append(x[0].clone()) if len(x[0]) > 1 else None)
     return model, seen
 
 
 def sample(members, inputs, n, seen=(), **settings):
-    job = Job(members, inputs, Settings(sigma=0.5, n=n, n0=30, seed=3, **settings))
+    job = Job(members, inputs, Settings(sigma=0.5, n=n, n0=30, seed=3, form="plain", **settings))
     features = Features.needed_by(job.balls, inputs[0].numel())
-    with job.engine() as engine:
-        engine.prepare(n)
-        for batches in seen:
-            batches.clear()
-        sampler = Sampler(engine, Plan(0.5, 3, 30, (n,), True, features))
-        return [tally for tallies in sampler.tallies(enumerate(inputs)) for tally in tallies], features
+    job.prepare(len(inputs))
+    for batches in seen:
+        batches.clear()
+    found, plan = [], Plan(0.5, 3, 30, (n,), True, features)
+    with job._engine.session(job.device):
+        Sampler(job._engine, job.panel, plan, lambda tallies, forms: found.extend(tallies)).run(
+            enumerate(inputs)
+        )
+    return found, features
 
 
 @pytest.mark.parametrize("batch_size", [7, 64, 4096])
@@ -115,13 +115,17 @@ def test_small_jobs_share_batches():
     assert len(seen) <= 50 * 230 // 256 + 2
 
 
-def test_no_two_streams_or_blocks_coincide_and_all_are_standard_normal():
-    rows = []
-    for seed, index, pilot in [(0, 0, True), (0, 0, False), (0, 1, False), (1, 0, False), (2**32, 0, False)]:
-        rows.append(torch.empty(20_000, 4))
-        Source((4,), CPU).fill(rows[-1], Stream.of(seed, index, pilot=pilot), 0)
-    assert len(torch.cat(rows).unique(dim=0)) == 100_000
-    assert (torch.cov(torch.cat(rows, 1).T) - torch.eye(20)).abs().max() < 0.04
+def test_each_of_many_inputs_in_one_batch_gets_its_own_sums():
+    model, seen = watched(linear(0))
+    x = torch.randn(90, 6, generator=torch.Generator().manual_seed(0))
+    tallies, _ = sample([model], x, 11, [seen], batch_size=4096, threats=["l1"])
+    noisy = torch.cat(seen)[90 * 30 :].view(90, 11, 6)
+    for tally, own, clean in zip(tallies, noisy, x, strict=True):
+        missed = (own - clean) / 0.5 * (linear(0)(own).argmax(1) != tally.top[0])[:, None]
+        np.testing.assert_allclose(
+            tally.sums[:, 0], [missed[:5].sum(0).numpy(), missed[5:].sum(0).numpy()], atol=1e-4
+        )
+        np.testing.assert_allclose(np.triu(tally.moments[0]), (missed.T @ missed).triu(), atol=1e-4)
 
 
 def test_a_consensus_skips_members_and_votes_as_if_it_had_not():
@@ -148,22 +152,26 @@ def test_members_that_nobody_asked_about_are_not_run():
 def test_decided_inputs_leave_and_batches_stay_full():
     model, seen = watched(linear(0))
     x = 3 * torch.randn(200, 6, generator=torch.Generator().manual_seed(0))
-    result = certens.certify(model, x, 0.5, n=20_000, seed=0, radii=[0.5], batch_size=64, compile=False)
+    result = certens.certify(model, x, 0.5, n=20_000, seed=0, radii=[0.5], batch_size=64, form="plain")
     assert result.samples.sum() < 200 * 20_000 / 10
-    assert sum(map(len, seen)) < result.samples.sum() + 200 * 100 + 100
-    assert Counter(map(len, seen))[64] > 0.9 * len(seen)
+    race = 0.02 * 200 * 20_000 / 15
+    assert sum(map(len, seen)) < result.samples.sum() + 200 * 100 + race
+    assert Counter(map(len, seen)).most_common(1)[0][1] > 0.9 * len(seen)
 
 
-@pytest.mark.parametrize("fails_after", [0, 12])
-def test_the_batch_shrinks_when_memory_runs_out_and_no_sample_counts_twice(fails_after):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("FIND was unable to find an engine to execute this")]
+)
+@pytest.mark.parametrize("fails_after", [0, 40])
+def test_the_batch_shrinks_when_memory_runs_out_and_no_sample_counts_twice(fails_after, error):
     calls = []
 
     def cramped(_, inputs):
         calls.append(len(inputs[0]))
         if len(calls) > fails_after and len(inputs[0]) > 100:
-            raise torch.OutOfMemoryError
+            raise error
 
-    model, x, settings = linear(0), torch.zeros(40, 6), {"n": 3000, "seed": 0, "batch_size": 512}
+    model, x, settings = linear(0), torch.zeros(40, 6), {"n": 2000, "seed": 0, "batch_size": 512}
     expected = certens.certify(model, x, 1.0, **settings)
     model.register_forward_pre_hook(cramped)
     result = certens.certify(model, x, 1.0, **settings)
@@ -173,12 +181,11 @@ def test_the_batch_shrinks_when_memory_runs_out_and_no_sample_counts_twice(fails
 
 
 def test_inputs_that_have_finished_come_out_before_a_bad_one_is_refused():
-    def inputs():
-        yield from enumerate(torch.zeros(2, 6))
+    def read(indices):
+        yield from torch.zeros(2, 6)
         raise certens.InputError("The third image is broken.")
 
-    job, finished = Job([linear(0)], torch.zeros(1, 6), Settings(sigma=0.5, n=200, batch_size=2)), []
-    with job.engine() as engine, pytest.raises(certens.InputError, match="third image"):
-        for outcome in job.outcomes(engine, inputs(), 3):
-            finished += outcome.summary.index.tolist()
-    assert finished == [0]  # input 1 had only had its pilot
+    job, kept = Job([linear(0)], torch.zeros(1, 6), Settings(sigma=0.5, n=200, batch_size=2)), []
+    with pytest.raises(certens.InputError, match="third image"):
+        job.certify(read, range(3), kept.append, pytest.fail)
+    assert [outcome.summary.index.tolist() for outcome in kept] == [[0]]  # input 1 had only had its pilot

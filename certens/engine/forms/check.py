@@ -21,6 +21,8 @@ from certens.engine.probe import repeated
 from certens.engine.reference import Alone
 from certens.errors import first_line
 
+_USEFUL = 0.25
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -59,26 +61,21 @@ class Checker:
         return None
 
     def _check(self, found: Checked, batch: int) -> Checked:
-        reference, tolerance, expected = self.member.reference, self.tolerance, self.member.reference.scores
+        reference, expected = self.member.reference, self.member.reference.scores
         if self.precision == torch.int8:
-            # It is a classifier of its own, and its coarseness would hide a mix-up of samples.
-            own = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
-            self._compare(own, expected, tolerance)
-            tolerance, expected = TOLERANCE[torch.float32], own
+            expected = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
+            # Not for soundness, but so that no one spends hours on a classifier that is of no use.
+            if not (expected - reference.scores).abs().max() <= _USEFUL * reference.scores.abs().max():
+                raise Disagreement("its scores stray from the model's by over a quarter of the largest")
         # Kernels differ with the size of a batch. For the model as it is, that is left to the audits.
         as_it_is = not found.form.rewrites and self.precision == self.member.probe.rows.dtype
         size = min(len(self.rows), batch) if as_it_is or found.form.name == "single" else batch
         for start in range(0, len(self.rows), size):
             scores = found.call(repeated(self.rows, size, start))
-            if not reference.draws:
-                self._compare(scores, repeated(expected, size, start), tolerance)
-            elif not scores.isfinite().all():
-                raise Disagreement("its scores are not finite")
+            wanted = scores if reference.draws else repeated(expected, size, start)
+            if (error := reference.scale.error(scores, wanted)) > self.tolerance:
+                raise Disagreement(describe(error))
         return found
-
-    def _compare(self, scores: Tensor, expected: Tensor, tolerance: float) -> None:
-        if (error := self.member.reference.scale.error(scores, expected)) > tolerance:
-            raise Disagreement(describe(error))
 
     @contextmanager
     def _attempt(self, name: str) -> Iterator[None]:

@@ -22,9 +22,7 @@ def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
     traced, reference = _fused(member, torch.float32, example), member.reference
     if member.denoiser is None:
         scores = _scoring(traced, member, torch.float32)(member.probe.rows)
-        if reference.scale.error(scores, reference.scores) > max(
-            reference.tolerance, TOLERANCE[torch.float32]
-        ):
+        if reference.scale.error(scores, reference.scores) > max(reference.tolerance, TOLERANCE[precision]):
             raise ValueError("the traced model differs in float32, which int8's tolerance might hide")
     pictures = int8.made_up_pictures(example.shape[1:], member.sigma)
     return _scoring(int8.quantise(folding.keep_nans(traced, every_layer=True), pictures), member, precision)

@@ -74,7 +74,7 @@ class Quantised(nn.Module):
         super().__init__()
         self.source, self.addend, self.output, self.overwrites = source, addend, output, layer.overwrites
         self.activation = "relu" if layer.rectified else "none"
-        weight = layer.weight.to_dense()
+        weight = layer.weight
         # On several threads, oneDNN's own strided 1×1 kernel mixes up the samples of a narrow layer.
         pointwise = weight.shape[2:] == (1, 1) and layer.padding == (0, 0)
         self.skip: tuple[int, ...]

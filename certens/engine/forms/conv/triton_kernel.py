@@ -3,7 +3,7 @@
 An image is `HEIGHT` rows of `ROW` numbers, channels last. A convolution is a matrix product whose rows are
 *units*: `WIDTH` neighbouring numbers of the output, which are one pixel or two. A unit depends on one
 contiguous window in each of `TAPS` rows of the input, and a window is read in `CHUNKS` chunks of 32 numbers.
-`stages.py` lays the weights out to match.
+`triton_stages.py` lays the weights out to match.
 
 Only the weights go through shared memory. A thread loads 16 bytes from the cache and hands them straight to
 the matrix unit, and stores its results likewise. That needs the rows and columns in the matrix unit's order,

@@ -20,7 +20,7 @@ _AFFINE = (operator.add, operator.sub, operator.mul, operator.truediv)
 _LARGEST_IMAGE = 2**15  # numbers. Beyond it a program's images leave the cache.
 # By the number of chunks that a unit reads, at most: the warps, the units for each, the chunks in flight,
 # and the units for each program. Large weights need many units to repay their trip to shared memory.
-_TUNING = {6: (4, 16, 6, 512), 9: (4, 16, 9, 512), 18: (8, 16, 6, 512)}
+TUNING = {6: (4, 16, 6, 512), 9: (4, 16, 9, 512), 18: (8, 16, 6, 512)}
 
 
 def onto_chip(traced: fx.GraphModule) -> fx.GraphModule:
@@ -134,7 +134,7 @@ class Stage(nn.Module):
         self.weights, self.biases = (torch.stack(parts) for parts in zip(*packed, strict=True))
         self.scale, self.shift = self.biases.new_ones(4), self.biases.new_zeros(4)  # for under four channels
         chunks = self.weights.shape[1]
-        warps, units_a_warp, ahead, units = next(_TUNING[most] for most in _TUNING if chunks <= most)
+        warps, units_a_warp, ahead, units = next(TUNING[most] for most in TUNING if chunks <= most)
         self.constants: dict[str, Any] = {
             "HEIGHT": height,
             "ROW": width * self.channels,
@@ -181,7 +181,7 @@ class Stage(nn.Module):
 
 def _pack(layer: Fused, channels: int, unit: int, lead: int) -> tuple[Tensor, Tensor]:
     """The matrices (chunks, 32, unit) that take each chunk of a window to a unit, and the unit's bias."""
-    weight = layer.weight.to_dense()  # the tests run the kernel on a CPU, where oneDNN has its own layout
+    weight = layer.weight
     outputs, inputs, taps, _ = weight.shape
     pixels, stride, skipped = unit // outputs, layer.stride[0], lead // channels - taps // 2
     window = 32 * math.ceil((skipped + (pixels - 1) * stride + taps) * channels / 32)

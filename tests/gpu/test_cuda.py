@@ -1,5 +1,6 @@
 """What only a real GPU can show. `make gpu-check` runs these."""
 
+import gc
 import math
 
 import pytest
@@ -7,10 +8,10 @@ import torch
 from torch import nn
 
 import certens
-from certens.certification.job import Job
+from certens.engine.forms.conv.cudnn import Cudnn
 from certens.models import CifarResNet, Classifier
+from certens.sampling import noise
 from certens.sampling.sampler import Sampler
-from certens.settings import Settings
 from certens.training import shapes
 from certens.training.settings import TrainSettings
 from certens.training.trainer import train
@@ -32,31 +33,74 @@ def resnet(seed=0):
     return model.eval()
 
 
-@pytest.mark.parametrize(("compile", "paths"), [(False, "fused, captured"), (True, "compiled, captured")])
-def test_the_whole_ensemble_is_one_float16_graph(compile, paths):
-    with Job([resnet(0), resnet(1)], IMAGES, Settings(sigma=0.25, compile=compile)).engine() as engine:
-        engine.prepare(2000)
-        assert engine.precision == "float16"
-        assert paths in engine.description
+@pytest.mark.parametrize("form", ["fused", "folded", "channels-last", "captured", "triton", "compiled"])
+def test_each_form_passes_in_a_graph_and_has_the_votes_of_the_plain_model(form):
+    members, settings = [resnet(0), resnet(1)], {"sigma": 0.25, "n": 4000, "seed": 0}
+    plain, found = (certens.certify(members, IMAGES[:1], form=each, **settings) for each in ("plain", form))
+    assert (plain.precision, found.precision, found.form, found.refusals) == ("float32", "float16", form, [])
+    for name, own in found.classifiers.items():
+        assert (own.counts - plain.classifiers[name].counts).abs().max() < 0.01 * 4000
 
 
-def test_a_model_that_is_no_resnet_is_compiled():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 64), nn.GELU(), nn.Linear(64, 10))
-    with Job([model], IMAGES, Settings(sigma=0.25, compile=True)).engine() as engine:
-        engine.prepare(2000)
-        assert "autocast, compiled, captured" in engine.description
-
-
-@pytest.mark.parametrize(
-    ("precision", "compile"), [("float16", False), ("float16", True), ("float32", False)]
-)
-def test_votes_and_gradients_agree_with_the_cpu(precision, compile):
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32", "float64"])
+def test_votes_and_gradients_agree_with_the_cpu(precision):
     members, settings = [resnet(0), resnet(1)], {"sigma": 0.25, "n": 4000, "seed": 0}
     cpu = certens.certify(members, IMAGES[:1], device="cpu", **settings)
-    gpu = certens.certify(members, IMAGES[:1], precision=precision, compile=compile, **settings)
+    gpu = certens.certify(members, IMAGES[:1], precision=precision, **settings)
     for name, found in gpu.classifiers.items():
         assert (found.counts - cpu.classifiers[name].counts).abs().max() < 5 * math.sqrt(4000 / 2)
         assert found.gradient.norm() == pytest.approx(cpu.classifiers[name].gradient.norm(), rel=0.2)
+
+
+def test_the_noise_comes_from_the_kernel():
+    assert noise.kernel_works(torch.device("cuda", 0))
+
+
+def fused_layer():
+    torch.manual_seed(0)
+    layer = nn.Conv2d(16, 16, 3, padding=1).cuda()
+    x = torch.randn(64, 16, 8, 8, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    return Cudnn(layer, x.shape, True, torch.float16), x
+
+
+def test_cudnns_fused_operator_ignores_what_its_output_held():
+    """It is given that memory as an addend, times 0."""
+    layer, x = fused_layer()
+    expected = layer(x)
+    dirt = [torch.full_like(expected, math.nan) for _ in range(8)]
+    del dirt
+    assert expected.isfinite().all() and torch.equal(layer(x), expected)
+
+
+def test_cudnns_relu_keeps_a_nan():
+    layer, x = fused_layer()
+    x[0, 0, 4, 4] = math.nan
+    assert layer(x)[0].isnan().any() and layer(x, torch.zeros_like(x))[0].isnan().any()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_second_gpu_captures_its_own_graph():
+    found = [certens.certify(resnet(), IMAGES, 0.25, n=4000, seed=0, device=f"cuda:{i}") for i in (0, 1)]
+    assert found[1].refusals == []
+    assert (found[0].counts - found[1].counts).abs().max() < 0.01 * 4000
+
+
+def test_a_monitor_leaks_no_memory():
+    model = resnet().cuda()
+    monitor, held = certens.Monitor(model, (IMAGES, torch.arange(3)), 0.25), []
+    for _ in range(20):
+        model.network.fc.bias.data += 0.01
+        monitor()
+        gc.collect()
+        held.append(torch.cuda.memory_allocated())
+    assert held[-1] - held[4] < 2**25
+
+
+def test_a_model_that_draws_for_each_row_runs_in_batches():
+    model = nn.Linear(10, 2).cuda()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] + torch.randn_like(inputs[0]))
+    result = certens.certify(model, torch.ones(1, 10), 1.0, n=10_000)
+    assert (result.form, result.precision) == ("plain", "float32")
 
 
 def test_a_linear_classifier_gets_nearly_its_true_radii_and_no_more():
@@ -71,8 +115,9 @@ def test_a_linear_classifier_gets_nearly_its_true_radii_and_no_more():
 def test_nothing_waits_inside_a_round(monkeypatch):
     batches = Sampler._batches
 
-    def strict(self, parts):
-        steps = batches(self, parts)
+    def strict(self, *arguments):
+        steps = batches(self, *arguments)
+        yield next(steps)  # the first sets up the round
         while True:
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -97,30 +142,42 @@ def test_the_noise_does_not_depend_on_the_batch():
 
 
 def test_a_model_that_overflows_moves_to_float32():
-    model = nn.Linear(10, 2)
-    model.weight.data *= 1e7
+    model = nn.Sequential(nn.Linear(10, 8), nn.Linear(8, 2))
+    model[0].weight.data *= 1e7
     assert certens.certify(model, torch.ones(1, 10), 1.0, n=1000).precision == "float32"
 
 
 def test_an_overflow_between_fused_layers_is_noticed():
-    images = torch.cat([IMAGES.repeat(5, 1, 1, 1), 3e4 * IMAGES[:1]])  # the probe does not reach the last
+    images = torch.cat([IMAGES.repeat(5, 1, 1, 1), 7e3 * IMAGES[:1]])  # the probe does not reach the last
+    model = CifarResNet(20).eval()
+    model.conv1.weight.data *= 30
     with pytest.raises(certens.InputError, match="not finite at input 15"):
-        certens.certify(CifarResNet(20).eval(), images, 0.25, n=100, seed=0)
+        certens.certify(model, images, 0.25, n=100, seed=0, precision="float16", form="fused")
 
 
 def test_a_model_that_waits_runs_uncaptured():
     model = nn.Linear(10, 2)
     model.register_forward_hook(lambda _, inputs, scores: scores if scores.sum().item() < math.inf else None)
-    assert certens.certify(model, torch.ones(1, 10), 1.0, n=1000).samples.item() == 1000
+    result = certens.certify(model, torch.ones(1, 10), 1.0, n=1000)
+    assert result.form == "plain" and "waits for the GPU" in result.refusals[0]
 
 
 def test_the_batch_shrinks_to_the_memory_that_is_allowed():
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+    allowed = torch.cuda.memory_reserved() + 2**29
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
         assert certens.certify(resnet(), IMAGES[:1], 0.25, n=50_000).samples.item() == 50_000
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_compiler_takes_a_tenth_model():
+    for classes in range(2, 12):
+        assert (
+            certens.certify(nn.Linear(16, classes), torch.ones(1, 16), 1.0, n=100, form="compiled").refusals
+            == []
+        )
 
 
 def test_the_model_the_generator_and_the_flags_are_as_they_were():
