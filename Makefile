@@ -14,12 +14,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing, so that it runs on a machine with no network: it needs torch, scipy, tqdm and pytest.
-gpu-check: RUN = $(or $(wildcard $(BIN)/python),$(PYTHON))
+# Installs nothing, so that it runs on a machine with no network.
+# It needs torch, torchvision, numpy, scipy, tqdm and pytest, and appends to gpu-check.txt in $OUT or here.
 gpu-check:
-	@$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU, and torch sees none.')"
-	$(RUN) -m pytest -q tests/sampling/test_cuda.py
-	$(RUN) -m benchmarks resnet20 resnet110 resnet50
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check --out "$${OUT:-.}/gpu-check.txt" $(PARTS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

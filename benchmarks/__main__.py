@@ -1,21 +1,21 @@
 """Every timing in the manual, beside the peers and the machine's limits. Run nothing else meanwhile."""
 
 import argparse
+import pkgutil
 
 import torch
 
-from benchmarks import geometry, interfaces, large_run, solver, throughput
+from benchmarks import throughput
 from benchmarks.timing import hardware
 
+# Each is imported when it is asked for, so that a part needs no package that only another uses.
 WITH_A_CHECKPOINT = {
-    "commands": interfaces.commands,
-    "orders": interfaces.orders,
-    "stopping": interfaces.stopping,
-    "monitor": interfaces.monitor,
-    "precisions": interfaces.precisions,
+    name: f"interfaces:{name}" for name in ("commands", "orders", "stopping", "monitor", "precisions")
 }
-WITHOUT_A_MODEL = {"large-run": large_run.rows, "solver": solver.rows, "geometry": geometry.rows}
-PARTS = [*throughput.CASES, *WITH_A_CHECKPOINT, *WITHOUT_A_MODEL]
+WITH_RANDOM_WEIGHTS = {"overheads": "engine:overheads", "smooth": "engine:smooth"}
+WITHOUT_A_MODEL = {"large-run": "large_run:rows", "solver": "solver:rows", "geometry": "geometry:rows"}
+OTHERS = WITH_A_CHECKPOINT | WITH_RANDOM_WEIGHTS | WITHOUT_A_MODEL
+PARTS = [*throughput.CASES, *OTHERS]
 
 
 def parse():
@@ -48,7 +48,8 @@ def lines(options):
     if rest := [part for part in options.parts if part not in throughput.CASES]:
         yield "\n| case | figure |\n|---|---|"
         for part in rest:
-            rows = WITH_A_CHECKPOINT[part](options) if part in WITH_A_CHECKPOINT else WITHOUT_A_MODEL[part]()
+            measure = pkgutil.resolve_name(f"benchmarks.{OTHERS[part]}")
+            rows = measure() if part in WITHOUT_A_MODEL else measure(options)
             yield from (f"| {case} | {figure} |" for case, figure in rows)
 
 

@@ -12,7 +12,7 @@ import torch
 
 import certens
 from benchmarks import textbook
-from benchmarks.throughput import SIGMA
+from benchmarks.cases import SIGMA, has_precision
 from benchmarks.timing import cold, timed
 from certens.data import open_dataset
 
@@ -74,7 +74,8 @@ def monitor(options):
 def precisions(options):
     """The same noise at each precision, stopping early so that enough inputs fit in the time."""
     model, images, labels = _load(options, 1000)
-    lower = ["float16", "bfloat16"] if options.device != "cpu" else ["int8"] + ["bfloat16"] * _has_bfloat16()
+    lower = ["int8" if options.device == "cpu" else "float16", "bfloat16"]
+    lower = [precision for precision in lower if has_precision(options.device, precision)]
     radii, rates = [0, 0.25, 0.5], {}
     for precision in ["float32", *lower]:
         settings = {"n": 1000, "n0": 32, "radii": radii, "precision": precision, "device": options.device}
@@ -86,10 +87,6 @@ def precisions(options):
             f"{precision}, 1,000 inputs at the radii 0, 0.25, 0.5",
             f"{speed}; {_accuracy(found, labels, radii)}",
         )
-
-
-def _has_bfloat16():
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _accuracy(result, labels, radii):

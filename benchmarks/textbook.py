@@ -1,4 +1,4 @@
-"""The baseline: CERTIFY of Cohen et al. 2019, written as their paper gives it, in eager float32."""
+"""The baseline: CERTIFY and PREDICT of Cohen et al. 2019, as their paper gives them, in eager float32."""
 
 import numpy as np
 import torch
@@ -35,3 +35,10 @@ def certify(model, x, sigma, n0=100, n=100_000, alpha=0.001, batch=DEFAULT_BATCH
     hits = int(votes_under_noise(model, x, sigma, n, batch)[top])
     lower = stats.beta.ppf(alpha, hits, n - hits + 1) if hits else 0.0
     return (top, sigma * stats.norm.ppf(lower)) if lower > 0.5 else (-1, 0.0)
+
+
+def predict(model, x, sigma, n, alpha=0.001, batch=DEFAULT_BATCH):
+    """The class, or −1."""
+    counts = votes_under_noise(model, x, sigma, n, batch)
+    second, first = np.sort(counts)[-2:].tolist()
+    return int(counts.argmax()) if stats.binomtest(first, first + second).pvalue <= alpha else -1

@@ -31,6 +31,12 @@ def timed(work):
     return time.perf_counter() - start
 
 
+def calls_a_second(work, seconds, device):
+    once = timed(work) if device == "cpu" else min(timed(work), timed(work))
+    calls = max(int(seconds / once), 1)
+    return 1 / once if once > seconds else calls / timed(lambda: [work() for _ in range(calls)])
+
+
 def cold(*arguments):
     """The seconds and peak gigabytes of a new Python with these arguments."""
     with tempfile.NamedTemporaryFile("r") as figures:
@@ -68,5 +74,6 @@ def limits(device):
 
 
 def hardware(device):
-    cores = f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads"
+    instructions = torch.backends.cpu.get_cpu_capability()
+    cores = f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads with {instructions}"
     return f"{cores if device == 'cpu' else torch.cuda.get_device_name(device)}, torch {torch.__version__}"

@@ -172,11 +172,11 @@ def _no_form(checker: Checker, precision: str, request: Request) -> _NoForm:
     audited = [reason for reason in reasons if reason.startswith(_AUDIT)]
     reasons = audited or reasons
     if precision == "int8":
-        cause = reasons[-1] if reasons else "it is none, or the processor is another"
+        cause = reasons[-1] if reasons else "it is not for this model or this processor"
         remedy = "int8 is for convolutional networks that torch.fx can trace, on an x86 CPU. Use float32."
         return _NoForm(f"{name} cannot run in int8: {cause}.\n{remedy}")
     if request.form is not None and not audited:
-        cause = reasons[-1] if reasons else f"that is not for this model in {precision} on {request.device}"
+        cause = reasons[-1] if reasons else f"it is not for this model in {precision} on {request.device}"
         return _NoForm(f"{name} cannot run in the form {request.form}: {cause}.\nLeave the form out.")
     if checker.precision != request.dtype:
         exact = str(request.dtype).removeprefix("torch.")

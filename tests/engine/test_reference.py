@@ -283,5 +283,5 @@ def test_float64_inputs_may_run_in_float32_only_if_that_gives_the_same_scores():
 @pytest.mark.parametrize(("size", "dtype"), [(1e5, torch.float32), (1e14, torch.float64)])
 def test_noise_that_rounding_would_swallow_is_refused_at_any_input(size, dtype):
     x = torch.tensor([[0.0]] * 20 + [[size]], dtype=dtype)
-    with pytest.raises(certens.InputError, match="Input 20 .* round away noise"):
+    with pytest.raises(certens.InputError, match=r"Input 20 .* round away noise"):
         certens.certify(Threshold(lambda x: x[:, 0]), x, 0.1, n=100)

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from certens.models import CifarResNet, Classifier
 from certens.engine.forms.conv import folding
 from certens.engine.forms.scoring import Scoring
+from certens.models import CifarResNet, Classifier
 
 stages = pytest.importorskip("certens.engine.forms.conv.triton_stages", reason="needs Triton")
 
