@@ -26,7 +26,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Without torch's own wrappers for compiling and parallelism, unless one was made to do something."""
     if has_hooks(model):
         return model
-    if type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and "forward" not in vars(model):
+    if type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel) and is_untouched(model):
         return unwrapped(model.get_submodule("module"))
     if type(model).__name__ == "OptimizedModule":  # by name, as importing the compiler takes seconds
         return unwrapped(model.get_submodule("_orig_mod"))
@@ -35,6 +35,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def is_untouched(layer: nn.Module) -> bool:
+    """Whether a call does just what the layer's class says."""
+    return not has_hooks(layer) and "forward" not in vars(layer)
 
 
 class Moved:

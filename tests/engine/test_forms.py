@@ -59,6 +59,11 @@ def written_through_a_view(self, x):
     return y
 
 
+def pooled(pool):
+    layers = nn.Conv2d(3, 5, 3, padding=1), pool, nn.Conv2d(5, 6, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(2)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
 def hooked():
     model = Block(lambda self, x: self.norm(self.conv(x)))
     model.conv.register_forward_hook(lambda _, inputs, output: output.tanh())
@@ -90,6 +95,10 @@ MODELS = {
         lambda: Block(lambda s, x: s.conv(x) + functional.relu(x, inplace=True)),
         "fused",
     ),
+    "pools": (lambda: pooled(nn.MaxPool2d(2)), "fused"),
+    "a pool that leaves a margin": (lambda: pooled(nn.MaxPool2d((3, 2))), "fused"),
+    "a pool that overlaps": (lambda: pooled(nn.MaxPool2d(3, 2, 1)), "fused"),
+    "a pool that rounds up": (lambda: pooled(nn.MaxPool2d(3, ceil_mode=True)), "fused"),
     "hooks": (hooked, "fused"),
     "a branch on the data": (lambda: Block(lambda s, x: s.conv(x) if x.sum() > -1e9 else x), "channels-last"),
     "a view": (lambda: Block(lambda s, x: s.conv(x).view(x.shape[0], -1)[:, :5, None, None]), "fused"),

@@ -5,25 +5,27 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from certens.engine.copies import private_copy
+from certens.engine.copies import is_untouched, private_copy
 from certens.engine.forms.scoring import Call, Scoring
 from certens.engine.member import Member
 
 
 def packed(member: Member, precision: torch.dtype, example: Tensor) -> Call:
     network = private_copy(member.network, member.device, torch.float32)
-    layers = [
-        layer
-        for layer in network.modules()
-        if type(layer) is nn.Linear and layer.out_features not in (1, member.classes)
-    ]
-    if not layers:
+    if not pack_linear_layers(network, precision, member.classes):
         raise ValueError("the model has no hidden linear layer")
-    for layer in layers:  # each keeps its hooks, and its weight for code that reads it
+    return Scoring(network, precision, member.classes)
+
+
+def pack_linear_layers(network: nn.Module, precision: torch.dtype, classes: int) -> int:
+    """Returns their number. Each keeps its weight, for code that reads that."""
+    layers = [each for each in network.modules() if type(each) is nn.Linear and is_untouched(each)]
+    hidden = [layer for layer in layers if layer.out_features not in (1, classes)]
+    for layer in hidden:
         weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(precision))
         bias = None if layer.bias is None else layer.bias.to(precision)
         vars(layer)["forward"] = partial(_linear, weight, bias)
-    return Scoring(network, precision, member.classes)
+    return len(hidden)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -1,21 +1,28 @@
-"""The forms of a convolutional network. Each goes one step further than the last."""
+"""The forms of a convolutional network. Each goes one step further than the last.
+
+They call a trace's `forward`, since a call of the module would print the traceback of any error.
+"""
 
 import torch
 from torch import Tensor, fx
 
 from certens.engine.agreement import TOLERANCE
 from certens.engine.copies import private_copy
-from certens.engine.forms.conv import folding, int8
+from certens.engine.forms.conv import folding, int8, pooling
+from certens.engine.forms.packed import pack_linear_layers
 from certens.engine.forms.scoring import Call, Scoring, storage
 from certens.engine.member import Member
 
 
 def folded(member: Member, precision: torch.dtype, example: Tensor) -> Call:
-    return _scoring(_folded(member, precision), member, precision)
+    return Scoring(_folded(member, precision).forward, precision, member.classes, torch.channels_last)
 
 
 def fused(member: Member, precision: torch.dtype, example: Tensor) -> Call:
-    return _scoring(folding.keep_nans(_fused(member, precision, example)), member, precision)
+    traced = _fused(member, precision, example)
+    if member.device.type == "cpu":
+        pack_linear_layers(pooling.without_indices(traced), precision, member.classes)
+    return _scoring(folding.keep_nans(traced), member, precision)
 
 
 def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
@@ -47,5 +54,6 @@ def _fused(member: Member, precision: torch.dtype, example: Tensor) -> fx.GraphM
 def _scoring(
     traced: fx.GraphModule, member: Member, precision: torch.dtype, only_reads: bool = False
 ) -> Call:
-    # Its `forward`, since a call of the module would print the traceback of any error.
-    return Scoring(traced.forward, precision, member.classes, torch.channels_last, only_reads)
+    """With channels first until the first convolution, as arithmetic on three interleaved ones is slow."""
+    only_reads = only_reads or folding.starts_with_arithmetic(traced)
+    return Scoring(traced.forward, precision, member.classes, only_reads=only_reads)

@@ -18,13 +18,13 @@ class Cudnn(Fused):
         self.padded = self._pad(self.weight)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        x = self._pad(x.to(self.weight.dtype))
+        x = self._pad(self.accept(x))
         layer = self.bias, self.stride, self.padding, self.dilation, self.groups
         if not self.rectified:
             return self.finish(torch.ops.aten.conv2d(x, self.padded, *layer), addend)
         if addend is None:
             return torch.ops.aten.cudnn_convolution_relu(x, self.padded, *layer)
-        return torch.ops.aten.cudnn_convolution_add_relu(x, self.padded, addend.to(x.dtype), 1, *layer)
+        return torch.ops.aten.cudnn_convolution_add_relu(x, self.padded, self.accept(addend), 1, *layer)
 
     def _pad(self, x: Tensor) -> Tensor:
         return functional.pad(x.permute(0, 2, 3, 1), (0, self.added)).permute(0, 3, 1, 2) if self.added else x

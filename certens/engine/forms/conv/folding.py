@@ -11,10 +11,12 @@ from certens.engine.forms.conv import tracing
 from certens.engine.forms.conv.cudnn import Cudnn
 from certens.engine.forms.conv.fused import Fused
 from certens.engine.forms.conv.onednn import Onednn
+from certens.engine.forms.conv.pooling import Tiled
 from certens.engine.forms.conv.tracing import layer_of, only_user
 from certens.engine.forms.conv.winograd import Winograd
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, functional.relu_, "relu", "relu_")
+ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _SUMS = (operator.add, operator.iadd, torch.add)
 
 
@@ -75,8 +77,11 @@ def _library(layer: nn.Conv2d, shape: torch.Size, dtype: torch.dtype) -> type[Fu
 
 def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphModule:
     """Carry a NaN from another layer to the scores, where it is noticed. A fused ReLU would make it zero."""
-    output, fused, clean = next(iter(reversed(traced.graph.nodes))), tracing.layers(traced, Fused), set()
+    output, fused = next(iter(reversed(traced.graph.nodes))), tracing.layers(traced, Fused)
+    clean: set[fx.Node] = set()
+    pools = tracing.layers(traced, nn.MaxPool2d) | tracing.layers(traced, Tiled)
     for node, layer in fused.items():
+        clean |= {pool for pool in pools if clean.issuperset(pool.all_input_nodes)}
         doubtful = [value for value in node.all_input_nodes if value not in clean]
         if layer.rectified or every_layer or not doubtful:
             clean.add(node)
@@ -86,6 +91,12 @@ def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphM
                 with traced.graph.inserting_before(output):
                     output.args = (traced.graph.call_function(operator.add, (output.args[0], zeros)),)
     return tracing.finish(traced)
+
+
+def starts_with_arithmetic(traced: fx.GraphModule) -> bool:
+    """Whether the batch is read only by operators that make a new tensor, as in a normalisation."""
+    batch = next(iter(traced.graph.nodes))
+    return all(user.target in ARITHMETIC for user in batch.users)
 
 
 def _zero_if_finite(images: Tensor) -> Tensor:

@@ -22,6 +22,10 @@ class Fused(nn.Module):
         if self.bias is not None and shortcut.bias is not None:
             self.bias, shortcut.bias = self.bias + shortcut.bias, None
 
+    def accept(self, x: Tensor) -> Tensor:
+        """Only a network's first layer is likely to get another layout or type."""
+        return x.to(self.weight.dtype, memory_format=torch.channels_last)
+
     def finish(self, total: Tensor, addend: Tensor | None) -> Tensor:
         """The sum and the ReLU as passes of their own."""
         total = total if addend is None else total.add_(addend)

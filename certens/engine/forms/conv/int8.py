@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from certens.engine.forms.conv import tracing
+from certens.engine.forms.conv import pooling, tracing
 from certens.engine.forms.conv.fused import Fused
 
 _LARGEST_WEIGHT = 63  # without VNNI, two products are added in 16 bits, and larger weights would saturate
@@ -55,15 +55,22 @@ def made_up_pictures(shape: tuple[int, ...], sigma: float) -> Tensor:
 
 
 def quantise(traced: fx.GraphModule, pictures: Tensor) -> fx.GraphModule:
-    """Replace each `Fused` layer. Bytes pass between two of them, and floats to any other layer."""
+    """Replace each `Fused` layer. Bytes pass between two, also through a pool, and floats elsewhere."""
     fused = tracing.layers(traced, Fused)
     if not fused:
         raise ValueError("the model has no convolution")
     grids = tracing.measure(traced, pictures, lambda x: Grid.around(x) if x.is_floating_point() else None)
+    outputs = {node: grids[node] for node in fused if node.users.keys() <= fused.keys()}
+    for node, pool in tracing.layers(traced, nn.MaxPool2d).items():
+        source = node.all_input_nodes[0]
+        between = source in fused and tracing.only_user(source) and node.users.keys() <= fused.keys()
+        if between and pooling.is_usual(pool):
+            outputs[source] = grids[node]
+            grids[tracing.swap_in(traced, [node], pooling.OnBytes(pool))] = grids[node]
     for node, layer in fused.items():
         source, addend = node.all_input_nodes[0], node.all_input_nodes[-1]
-        output = grids[node] if node.users.keys() <= fused.keys() else None
-        traced.add_submodule(str(node.target), Quantised(layer, grids[source], grids[addend], output))
+        quantised = Quantised(layer, grids[source], grids[addend], outputs.get(node))
+        traced.add_submodule(str(node.target), quantised)
     return tracing.finish(traced)
 
 

@@ -15,11 +15,11 @@ class Onednn(Fused):
         self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, input_shape)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        x, layer = x.to(self.weight.dtype), (self.packed, self.bias, *self.geometry)
+        x, layer = self.accept(x), (self.packed, self.bias, *self.geometry)
         convolve, activation = torch.ops.mkldnn._convolution_pointwise, "relu" if self.rectified else None
         if addend is None:
             return convolve.default(x, *layer, activation or "none", [], "")
-        addend, after = addend.to(x.dtype), ("add", None, activation, (), "")
+        addend, after = self.accept(addend), ("add", None, activation, (), "")
         if self.overwrites:
             return torch.ops.mkldnn._convolution_pointwise_.binary(addend, x, *layer, *after)
         return convolve.binary(x, addend, *layer, *after)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from certens.engine.copies import has_hooks
+from certens.engine.copies import is_untouched
 
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
 
@@ -45,7 +45,7 @@ def layer_of(traced: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
     if node is None or node.op != "call_module":
         return None
     layer = traced.get_submodule(str(node.target))
-    return None if has_hooks(layer) or "forward" in vars(layer) else layer
+    return layer if is_untouched(layer) else None
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

@@ -11,12 +11,11 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from certens.engine.forms.conv import tracing
-from certens.engine.forms.conv.folding import is_spent
+from certens.engine.forms.conv.folding import ARITHMETIC, is_spent
 from certens.engine.forms.conv.fused import Fused
 from certens.engine.forms.conv.tracing import only_user
 from certens.engine.forms.conv.triton_kernel import convolve, normalise
 
-_AFFINE = (operator.add, operator.sub, operator.mul, operator.truediv)
 _LARGEST_IMAGE = 2**15  # numbers. Beyond it a program's images leave the cache.
 # By the number of chunks that a unit reads, at most: the warps, the units for each, the chunks in flight,
 # and the units for each program. Large weights need many units to repay their trip to shared memory.
@@ -57,7 +56,7 @@ def only_reads_its_input(traced: fx.GraphModule) -> bool:
 
 def _take_normalisation(traced: fx.GraphModule, node: fx.Node, stage: "Stage") -> None:
     """Move arithmetic with a constant for each channel from before the stage into it."""
-    while (step := node.all_input_nodes[0]).target in _AFFINE and only_user(step) and not step.kwargs:
+    while (step := node.all_input_nodes[0]).target in ARITHMETIC and only_user(step) and not step.kwargs:
         source, constant = step.args
         if not (isinstance(source, fx.Node) and isinstance(constant, fx.Node) and constant.op == "get_attr"):
             return
