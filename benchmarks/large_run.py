@@ -18,8 +18,9 @@ from certens.cli.flags import parse
 from certens.maths.certificates import solve
 from certens.maths.normal import largest_gradient
 from certens.maths.tally import Summary
-from certens.runs.records import Records
-from certens.runs.runner import attempt
+from certens.runs.lines import Head
+from certens.runs.records import encode
+from certens.runs.runner import Certifying
 from certens.runs.settings import RunSettings
 
 CLASSES, MEMBERS, EACH_SHARD, SAMPLES = 1000, 3, 100, 100_000
@@ -60,9 +61,14 @@ def make(inputs, voted, done):
         torch.save(torch.nn.Linear(4, CLASSES).state_dict(), f"member{j}.pt")
     labels = random.integers(CLASSES, size=inputs)
     np.savez("data.npz", images=random.random((inputs, 4), np.float32), labels=labels)
-    with attempt(parse(RunSettings, "certify", CERTIFY[1:], "checkpoints"), tell=False) as started:
-        run = started.run
-    classifiers, method = len(run.manifest.panel.names), run.manifest.method
+    settings = parse(RunSettings, "certify", CERTIFY[1:], "checkpoints")
+    run = Certifying(settings, Path(settings.out), progress=False).store
+    classifiers, method = len(run.spec.panel.names), run.spec.method
+
+    def records(summary: Summary, found):
+        rest = {"seconds": 150.0, "input": "0" * 16, "forms": ("plain",) * MEMBERS}
+        heads = [Head(index, int(labels[index]), **rest) for index in summary.index.tolist()]
+        return zip(heads, encode(summary, found), strict=True)
 
     def tallies(index: np.ndarray) -> Summary:
         """A top class of any probability, and a tail that falls as 1 / rank."""
@@ -86,14 +92,14 @@ def make(inputs, voted, done):
         return np.tile(found[:, :, None, None], (2, len(method.balls), 1))
 
     # No command that is timed on this run checks a witness, so every shard stores those of the first.
-    found, seconds = solve(tallies(np.arange(EACH_SHARD)), method), np.full(EACH_SHARD, 150.0)
+    found = solve(tallies(np.arange(EACH_SHARD)), method)
     alone = tallies(np.arange(1))
-    alone = Records(alone, solve(alone, method), labels[:1], seconds[:1])
+    solved_alone = solve(alone, method)
 
     def saving() -> float:
         append, start = run.appender(), time.perf_counter()
         for _ in range(200):
-            append(alone)
+            append(records(alone, solved_alone))
         taken = (time.perf_counter() - start) / 200
         run.files()[-1].unlink()
         return taken * 1000
@@ -103,6 +109,6 @@ def make(inputs, voted, done):
         index = np.arange(shard, done, shards)
         summary = tallies(index)
         predicted = np.where(found.prediction[: len(index)] < 0, -1, summary.top)
-        run.appender()(Records(summary, replace(found, prediction=predicted), labels[index], seconds))
+        run.appender()(records(summary, replace(found, prediction=predicted)))
     size = f"{run.size() / 1e6:,.0f} MB in {shards} shards"
     return size, f"{first:.2f} ms at the start, {saving():.2f} ms at the end"

@@ -1,6 +1,7 @@
 """Redraw Figure 4 of Petrov et al. 2023: the gaps of random ensembles of 2 to 4 members over 4 classes."""
 
 import argparse
+import io
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.figure import Figure
 
 from certens import geometry
 from certens.maths.regimes import REGIMES, gaps
+from certens.storage import OwnFiles
 
 CLASSES = 4
 
@@ -65,8 +67,9 @@ def main() -> None:
         parser.error("give one ensemble or more, and a seed of at least 0")
     found = study(arguments.ensembles, arguments.seed)
     try:
-        arguments.out.parent.mkdir(parents=True, exist_ok=True)
-        draw(found).savefig(arguments.out, dpi=110)
+        picture = io.BytesIO()
+        draw(found).savefig(picture, format=arguments.out.suffix[1:] or "png", dpi=110)
+        OwnFiles(arguments.out.parent / ".certens").write(arguments.out, picture.getvalue())
     except (OSError, ValueError) as error:
         parser.error(f"cannot write {arguments.out}: {error}")
     for name in REGIMES:

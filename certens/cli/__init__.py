@@ -13,10 +13,12 @@ import certens
 from certens.console import note
 from certens.errors import InputError
 
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE, which Windows lacks
+
 COMMANDS = {
     "demo": "train three tiny ResNets and certify them, with no download",
     "certify": "certify checkpoints and their ensembles on a data set; run it again to resume",
-    "predict": "the smoothed classifier's answers, without radii",
+    "predict": "the smoothed classifier's answers, without radii; run it again to resume",
     "solve": "solve a run's tallies again, or plan for a larger n",
     "verify": "check every radius of a run against its tallies",
     "report": "tables and plots from runs and other tools' logs",
@@ -55,7 +57,7 @@ def politely(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except (InputError, OSError) as error:
         note(f"certens: {error}")
         return 2

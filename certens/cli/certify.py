@@ -16,6 +16,8 @@ def certify(settings: RunSettings) -> None:
     run, tables = certify_run(settings)
     if tables is None:
         note(f"This shard is done. The last one to finish writes the tables in {run.folder}.")
+        if run.withdrawals():
+            note("An audit has withdrawn a form. Run the shards again that ended before it did.")
     else:
-        print(summary(run.manifest, tables))
+        print(summary(run.spec, tables))
         note(f"The certificates are in {run.folder / 'certificates.csv'}.")

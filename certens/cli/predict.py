@@ -1,21 +1,25 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from certens.cli.flags import parse
-from certens.runs.sources import Sources
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(Sources):
-    """Write the smoothed classifier's answers to a CSV file, by the test of Cohen et al. 2019."""
+from certens.console import note
+from certens.runs.settings import PredictSettings
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = parse(Options, "predict", arguments, "checkpoints")
+    settings = parse(PredictSettings, "predict", arguments, "checkpoints")
+    from certens.maths.certificates import ABSTAIN
     from certens.runs.predictions import predict_to_file
 
-    found = predict_to_file(options)
+    store, rows = predict_to_file(settings)
+    if not rows:
+        note(f"This shard is done. The last one to finish writes {store.table}.")
+        if store.withdrawals():
+            note("An audit has withdrawn a form. Run the shards again that ended before it did.")
+        return
+    correct = sum(row.predict == row.label for row in rows) / len(rows)
+    abstained = sum(row.predict == ABSTAIN for row in rows) / len(rows)
+    chosen = store.spec.settings
     print(
-        f"{found.inputs} inputs: {found.correct / found.inputs:.1%} correct, "
-        f"{found.abstained / found.inputs:.1%} abstained (seed {found.seed}, {found.precision})"
+        f"{len(rows)} inputs: {correct:.1%} correct, {abstained:.1%} abstained "
+        f"(seed {chosen.seed}, {chosen.precision})"
     )

@@ -6,6 +6,7 @@ from certens.cli.flags import parse
 from certens.console import note
 from certens.errors import InputError
 from certens.settings import check_choices, setting
+from certens.storage import OwnFiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,22 @@ def main(arguments: Sequence[str]) -> None:
     for line in notes if options.format == "csv" else ():
         note(line)
     if options.out:
-        from certens.reports.plots import save_plots
+        from certens.reports.plots import plot_files
 
+        files = {f"report.{suffix}": text.encode(), **plot_files(sources)}
         folder = Path(options.out).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"report.{suffix}").write_text(text, encoding="utf-8")
-        written = [f"report.{suffix}", *(path.name for path in save_plots(sources, folder))]
-        note(f"Wrote {', '.join(written)} in {folder}.")
+        _save(files, folder, [Path(source).expanduser() for source in options.sources])
+        note(f"Wrote {', '.join(files)} in {folder}.")
+
+
+def _save(files: dict[str, bytes], folder: Path, sources: list[Path]) -> None:
+    """All of the files, or none if one would replace a file of the user's."""
+    ours = OwnFiles(folder / ".certens")
+    for path in (folder / name for name in files):
+        if path.exists() and any(map(path.samefile, sources)):
+            raise InputError(
+                f"{path} is a source of this report, and is left as it is. Choose another --out."
+            )
+        ours.check(path)
+    for name, content in files.items():
+        ours.write(folder / name, content)

@@ -40,8 +40,8 @@ def main(arguments: Sequence[str]) -> None:
     from certens.runs.store import Run
 
     run = Run.with_records(options.run)
-    manifest = solving.changed(run, **options.changes())
+    spec = solving.changed(run, **options.changes())
     if options.what_if:
-        print(forecast(manifest, options.what_if, solving.what_if(run, manifest, options.what_if)))
+        print(forecast(spec, options.what_if, solving.what_if(run, spec, options.what_if)))
     else:
-        print(summary(manifest, tables.write(solving.solve_again(run, manifest, options.out))))
+        print(summary(spec, tables.write(solving.solve_again(run, spec, options.out))))

@@ -8,8 +8,6 @@ from certens.cli.flags import parse
 from certens.console import note
 from certens.runs.settings import StoredRun
 
-_SHOWN = 8
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(StoredRun):
@@ -19,25 +17,30 @@ class Options(StoredRun):
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "status", arguments, "run")
     from certens.runs import tables
+    from certens.runs.coverage import first_few
     from certens.runs.progress import progress
 
     found = progress(Path(options.run).expanduser())
     missing, total = found.missing, found.done + len(found.missing)
     print(f"done       {found.done:,} of {total:,} inputs")
-    first = ", ".join(map(str, missing[:_SHOWN])) + ", …" * (len(missing) > _SHOWN)
-    print(f"missing    {len(missing):,}" + f": idx {first}" * bool(missing))
+    print(f"missing    {len(missing):,}" + f": idx {first_few(missing)}" * bool(missing))
     if found.jobs:
         states = Counter(job.state.lower() for job in found.jobs)
         unqueued = len(set(missing).difference(*(job.inputs for job in found.jobs)))
         rest = f"; {unqueued:,} inputs have no job, so submit again" * bool(unqueued)
         print(f"jobs       {', '.join(f'{count} {state}' for state, count in states.items())}{rest}")
     print(f"time left  {_time_left(len(missing), found.seconds_each, found.working)}")
+    if not (run := found.run):
+        return
+    for forms, count in found.forms.most_common():
+        print(f"forms      {', '.join(forms or ['not recorded'])}: {count:,} inputs")
+    for withdrawal in run.withdrawals():
+        print(f"withdrawn  {withdrawal}")
 
     # A process can be killed between its last record and the tables.
-    run = found.run
-    if run and found.done and (not missing or tables.exist(run)) and not tables.are_whole(run, found.done):
+    if found.done and (not missing or run.has_tables()) and not tables.are_whole(run, found.done):
         tables.write(run)
-        note(f"Wrote the tables in {run.folder}, which lacked some of the records.")
+        note(f"Wrote the tables in {run.folder}, which did not match the records.")
 
 
 def _time_left(missing: int, seconds_each: float | None, working: int) -> str:

@@ -33,6 +33,6 @@ def main(arguments: Sequence[str]) -> int:
     else:
         note("Every input is done, so nothing was queued.")
     run = Run.open(queued.folder)
-    print(summary(run.manifest, tables.write(run)))
+    print(summary(run.spec, tables.write(run)))
     note(f"The certificates are in {run.folder / 'certificates.csv'}.")
     return 0

@@ -21,11 +21,10 @@ def main(arguments: Sequence[str]) -> int:
     verdict = verify(run)
     if verdict.faults:
         print(*verdict.faults[:_SHOWN], sep="\n")
-        print(f"FAILED: {len(verdict.faults):,} checks, over {verdict.inputs:,} inputs.")
-        return 1
-    requested = len(run.requested())
-    unfinished = f" The run is unfinished: it has {requested:,} to do in all." * (verdict.inputs < requested)
-    print(
-        f"All {verdict.radii:,} radii of {verdict.inputs:,} inputs are proved by their tallies.{unfinished}"
-    )
-    return 0
+        outcome = f"FAILED: {len(verdict.faults):,} checks, over {verdict.inputs:,} inputs."
+    else:
+        outcome = f"All {verdict.radii:,} radii of {verdict.inputs:,} inputs are proved by their tallies."
+    for withdrawal in run.withdrawals():
+        print(f"Withdrawn, with every record that it touched: {withdrawal}")
+    print(outcome, *filter(None, [verdict.coverage]))
+    return 1 if verdict.faults else 0

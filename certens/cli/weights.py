@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     from certens.runs.store import Run
 
     run = Run.with_records(options.run)
-    counts, method = hits_and_misses(run), run.manifest.method
+    counts, method = hits_and_misses(run), run.spec.method
     labels, known = np.zeros(len(counts), np.int64), {"sigma": method.sigma, "alpha": method.alpha}
     best = choose_weights(counts, labels, radius=options.radius, **known)
     # Rounding the running sum keeps the total at exactly 1.

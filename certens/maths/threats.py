@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,14 @@ class Subspace:
             return True
         if self.coordinates is None or other.coordinates is None:
             return False
-        return bool(np.isin(self.coordinates, other.coordinates).all())
+        return self._marks & other._marks == self._marks
+
+    @cached_property
+    def _marks(self) -> int:
+        """A bit for each coordinate, as every pair of threats is compared."""
+        assert self.coordinates is not None
+        marked = np.bincount(self.coordinates) > 0
+        return int.from_bytes(np.packbits(marked, bitorder="little").tobytes(), "little")
 
 
 WHOLE = Subspace()

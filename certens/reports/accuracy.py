@@ -44,11 +44,10 @@ def source_labels(sources: Sequence[Source]) -> dict[Source, dict[str, str]]:
     """What starts each row. If the sources cover different inputs, a letter tells each set of them."""
     sets, labels = _groups(sources, same_inputs), {}
     for source in sources:
-        inputs = f"{len(source)}" + f" of {source.requested}" * (len(source) < source.requested)
         place = next(j for j, group in enumerate(sets) if source in group)
         letter = f" ({chr(ord('A') + place % 26) * (1 + place // 26)})" * (len(sets) > 1)
         sigma = "" if source.sigma is None else f"{source.sigma:g}"
-        labels[source] = {"source": source.name, "σ": sigma, "inputs": inputs + letter}
+        labels[source] = {"source": source.name, "σ": sigma, "inputs": _inputs(source) + letter}
     return labels
 
 
@@ -59,8 +58,6 @@ def notes(sources: Sequence[Source]) -> list[str]:
         found.append("These cover different inputs. Only rows with the same letter cover the same ones.")
     for source in sources:
         own = list(source.notes)
-        if len(source) < source.requested:
-            own.append(f"It is unfinished, and reported on {len(source):,} of {source.requested:,} inputs.")
         if source.stops_early:
             targets = ", ".join(f"{radius:g}" for radius in source.targets)
             own.append(
@@ -95,11 +92,22 @@ def accuracy_sheets(
             for source, c, order, measures in entries
         ]
         against = " against linf" * bool(scale)
-        caption = _caption(confidence, scaled=bool(scale and not linf_radii))
+        caption = _caption(confidence, scaled=scale not in (None, 1) and not linf_radii)
         sheets.append(Sheet(f"Certified accuracy{against} (%)", rows, caption))
         if best := _best(entries):
             sheets.append(Sheet(f"Best certified accuracy{against} (%)", best, _BEST))
     return sheets
+
+
+def _inputs(source: Source) -> str:
+    coverage = source.coverage
+    if not coverage or coverage.is_complete:
+        return str(len(source))
+    return (
+        f"{len(source)}, incomplete"
+        if coverage.unrequested
+        else f"{len(source)} of {len(coverage.requested)}"
+    )
 
 
 def _caption(confidence: float, scaled: bool) -> str:
@@ -131,9 +139,9 @@ def _measures(
         replace(share(ACCURACY, count, total, confidence), radius=radius, bound="≥" * source.falls_short(l2))
         for count, (radius, l2) in zip(counts, asked, strict=True)
     ]
-    measures.append(replace(average_radius(curve, confidence), bound="≥" * source.stops_early))
+    measures.append(replace(average_radius(curve, confidence), bound="≥" * source.is_lower_bound))
     abstains = source.rows[curve.classifier].get("predict", np.where(curve.radius > 0, 0, -1)) < 0
-    return [*measures, replace(share_of("abstained", abstains), bound="≤" * source.stops_early)]
+    return [*measures, replace(share_of("abstained", abstains), bound="≤" * source.is_lower_bound)]
 
 
 def _best(entries: list[tuple[Source, Curve, str, list[Measure]]]) -> list[Row]:

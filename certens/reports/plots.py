@@ -1,9 +1,9 @@
 """The figures of a report, sized for a paper's full width."""
 
+import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import matplotlib.style
@@ -43,15 +43,16 @@ _STYLE: Any = {
 }
 
 
-def save_plots(sources: Sequence[Source], folder: Path) -> list[Path]:
-    """Write every figure that these sources have the data for, as PNG and PDF."""
-    written = []
+def plot_files(sources: Sequence[Source]) -> dict[str, bytes]:
+    """Every figure that these sources have the data for, as PNG and PDF, by the name of its file."""
+    files = {}
     with matplotlib.style.context(["default", _STYLE]):
         for name, figure in _figures(sources):
-            for path in (folder / f"{name}.png", folder / f"{name}.pdf"):
-                figure.savefig(path, dpi=250, bbox_inches="tight")
-                written.append(path)
-    return written
+            for suffix in ("png", "pdf"):
+                content = io.BytesIO()
+                figure.savefig(content, format=suffix, dpi=250, bbox_inches="tight")
+                files[f"{name}.{suffix}"] = content.getvalue()
+    return files
 
 
 def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
@@ -61,7 +62,7 @@ def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
             own["σ"] and "σ" not in source.name
         )
         details += [f"inputs {own['inputs']}"] * (not own["inputs"].isdigit())
-        details += ["stopped early"] * source.stops_early
+        details += ["stopped early"] * bool(source.stops_early)
         names[source] = source.name + f": {', '.join(details)}" * bool(details)
     yield "accuracy", _accuracy(names)
     if runs := {
@@ -71,7 +72,9 @@ def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
     ensembles = [source for source in sources if len(source.rows) > 1]
     for source in ensembles:
         suffix = f"-{sources.index(source) + 1}" * (len(ensembles) > 1)
-        title = f"{source.name}: {labels[source]['inputs']} inputs" + ", stopped early" * source.stops_early
+        title = f"{source.name}: {labels[source]['inputs']} inputs" + ", stopped early" * bool(
+            source.stops_early
+        )
         yield f"classifiers{suffix}", _classifiers(source, title)
         if source.regimes:
             yield f"regimes{suffix}", _regimes(source, title)
@@ -150,7 +153,7 @@ def _regimes(source: Source, title: str) -> Figure:
     ensembles = split(source.regimes, "ensemble")
     figure = Figure(figsize=(0.5 + 1.7 * len(ensembles), 4.1), layout="constrained")
     grid = figure.subplots(2, len(ensembles), squeeze=False, sharey=True)
-    if source.stops_early or len(source) < source.requested:
+    if source.stops_early or (source.coverage and not source.coverage.is_complete):
         figure.suptitle(title, fontsize=8)
     size = float(np.clip(150 / math.sqrt(len(source)), 1.5, 12))
     for column, (name, own) in zip(grid.T, ensembles.items(), strict=True):

@@ -15,9 +15,10 @@ from certens.errors import InputError
 from certens.maths.normal import Floats, Integers
 from certens.maths.threats import column_name
 from certens.reports.logs import read_log
-from certens.runs.manifest import Manifest
-from certens.runs.store import Run
-from certens.runs.tables import Tables, read
+from certens.runs.coverage import Coverage
+from certens.runs.specification import RunSpecification
+from certens.runs.store import TABLES, Run
+from certens.runs.tables import Tables, tabulate
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -44,9 +45,9 @@ class Source:
     main: str = ""  # the classifier that stands for the whole
     sigma: float | None = None
     order: int | None = None
-    stops_early: bool = False
+    stops_early: bool | None = False
     targets: Sequence[float] = ()
-    requested: int = 0
+    coverage: Coverage | None = None
     data: str | None = None  # the data set's hash
     regimes: Columns = field(default_factory=dict)
     notes: Sequence[str] = ()
@@ -58,9 +59,14 @@ class Source:
     def index(self) -> Integers:
         return self.rows[self.main].get("idx", np.arange(len(self)))
 
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether the radii may be less than the whole sample would give."""
+        return self.stops_early is not False
+
     def falls_short(self, radius: float) -> bool:
         """Whether the accuracy at this ℓ2 radius is only a lower bound, as inputs stopped undecided."""
-        return self.stops_early and not np.isclose(radius, self.targets, rtol=1e-9, atol=0).any()
+        return self.is_lower_bound and not np.isclose(radius, self.targets, rtol=1e-9, atol=0).any()
 
 
 def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source]:
@@ -71,20 +77,20 @@ def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source
     return [_read(Path(path).expanduser(), name) for path, name in zip(paths, printable, strict=True)]
 
 
-def from_run(name: str, manifest: Manifest, tables: Tables) -> Source:
+def from_run(name: str, spec: RunSpecification, tables: Tables) -> Source:
     """A run's tables, with only the threats that it asked for."""
-    method, rows = manifest.method, split(tables.certificates, "classifier")
+    method, rows = spec.method, split(tables.certificates, "classifier")
     threats = [(b.name, f"radius_{column_name(b.name)}", b.scale) for b in method.balls if b.wanted]
     return Source(
         name,
         rows,
         _curves(rows, threats, beyond_zeroth=bool(method.order or method.two_sided)),
-        manifest.panel.main,
+        spec.panel.main,
         method.sigma,
         method.order,
-        manifest.stops_early,
-        manifest.decided_radii,
-        data=manifest.settings["data"],
+        spec.stops_early,
+        spec.decided_radii,
+        data=spec.settings.data,
         regimes=tables.regimes,
     )
 
@@ -117,6 +123,8 @@ def _read(path: Path, name: str) -> Source:
         raise InputError(f"{path} does not exist. Give a run's folder, a certificates.csv or a log.")
     if path.is_dir():
         return _read_run(path, name)
+    if path.name == TABLES[0] and path.with_name("run.json").exists():
+        return _read_run(path.parent, name)
     log = read_log(path)
     columns = log.columns
     if "radius" in columns:
@@ -131,34 +139,27 @@ def _read(path: Path, name: str) -> Source:
 
 def _read_run(folder: Path, name: str) -> Source:
     run = Run.with_records(folder)
-    return replace(from_run(name, run.manifest, read(run)), requested=len(run.requested()))
+    source = from_run(name, run.spec, tabulate(run))
+    coverage = Coverage(set(source.index.tolist()), run.requests())
+    notes = [str(coverage), f"Its α is {run.spec.settings.alpha:g}."]
+    notes += [f"An audit withdrew member{each.member} as {each.form}." for each in run.withdrawals()]
+    return replace(source, coverage=coverage, notes=notes)
 
 
 def _lone_table(name: str, columns: Columns) -> Source:
-    """A `certificates.csv` without its run: what the settings were must be read from the rows."""
-    rows, threats = split(columns, "classifier"), []
-    for column in columns:
-        if found := re.fullmatch(r"radius_(l1|l2|linf)(_.+)?", column):
-            threat, scale = found[1] + (found[2] or "").replace("_", ":", 1), 1.0
-            if found[1] == "linf" and (certified := columns["radius_l2"] * columns[column] > 0).any():
-                scale = float(
-                    f"{np.median(columns[column][certified] / columns['radius_l2'][certified]):.0e}"
-                )
-            threats.append((threat, column, scale))
-    differs = "radius_zeroth" in columns and not np.array_equal(
-        columns["radius_zeroth"], columns["radius_l2"]
-    )
-    # Zeroth order's ℓ∞ radius needs the exact dimension, and this scale is only of the right size.
-    curves = [c if c.scale == 1 else replace(c, zeroth=None) for c in _curves(rows, threats, differs)]
+    """A `certificates.csv` without its run: every column of radii as it stands, and no settings."""
+    rows = split(columns, "classifier")
+    found = (re.fullmatch(r"radius_(l1|l2|linf)(?:_(.+))?", column) for column in columns)
+    threats = [(":".join(filter(None, each.groups())), each[0], 1.0) for each in found if each]
     ensembles = [classifier for classifier in rows if not classifier.startswith("member")]
-    return Source(
-        name,
-        rows,
-        curves,
-        (*ensembles, *rows)[0],
-        stops_early=len(np.unique(columns.get("samples", ()))) > 1,
-        notes=["A table alone does not say which threats, targets and inputs were asked for; its run does."],
+    caveat = (
+        "A table alone does not say which inputs were asked for, or whether they stopped early, so its "
+        "figures are marked as bounds. Its run's folder does say."
     )
+    curves = _curves(rows, threats, beyond_zeroth="radius_zeroth" in columns)
+    # Zeroth order's ℓ∞ radius needs the dimension, which the table lacks.
+    curves = [replace(curve, zeroth=None) if curve.threat.startswith("linf") else curve for curve in curves]
+    return Source(name, rows, curves, (*ensembles, *rows)[0], stops_early=None, notes=[caveat])
 
 
 def _curves(

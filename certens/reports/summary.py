@@ -8,14 +8,14 @@ from certens.maths.regimes import REGIMES
 from certens.reports.formats import aligned
 from certens.reports.measures import average_radius, certified_accuracy, floor_text, radius_decimals
 from certens.reports.sources import from_run, split
-from certens.runs.manifest import Manifest
+from certens.runs.specification import RunSpecification
 from certens.runs.tables import Tables
 
 
-def summary(manifest: Manifest, tables: Tables) -> str:
+def summary(spec: RunSpecification, tables: Tables) -> str:
     """Certified accuracy and average radius by classifier and threat, and the regime counts."""
-    run = from_run("", manifest, tables)
-    radii = manifest.settings["radii"] or [manifest.method.sigma * k for k in range(4)]
+    run = from_run("", spec, tables)
+    radii = spec.settings.radii or [spec.method.sigma * k for k in range(4)]
     rows = [["classifier", "threat", "average radius", *(f"r={radius:g}" for radius in radii)]]
     for name in run.rows:
         curves = [curve for curve in run.curves if curve.classifier == name]
@@ -24,13 +24,13 @@ def summary(manifest: Manifest, tables: Tables) -> str:
                 0, replace(curves[0], threat="zeroth", radius=run.rows[name]["radius_zeroth"], scale=1)
             )
         for curve in curves:
-            average = "≥ " * run.stops_early + _radius(average_radius(curve).value, curve.scale)
+            average = "≥ " * run.is_lower_bound + _radius(average_radius(curve).value, curve.scale)
             shares = zip(radii, certified_accuracy(curve, [r * curve.scale for r in radii]), strict=True)
             rows.append(
                 [name, curve.threat, average, *("≥ " * run.falls_short(r) + f"{s:.1%}" for r, s in shares)]
             )
     parts = [f"Certified accuracy on {len(run):,} input{'s' * (len(run) != 1)}", _columns(rows)]
-    if cubes := [ball for ball in manifest.method.balls if ball.wanted and ball.norm == "linf"]:
+    if cubes := [ball for ball in spec.method.balls if ball.wanted and ball.norm == "linf"]:
         parts.append(
             "\n".join(f"The {b.name} rows are at r/√{b.dimension} = {b.scale:.4g} r." for b in cubes)
         )
@@ -45,13 +45,13 @@ def summary(manifest: Manifest, tables: Tables) -> str:
     return "\n\n".join(parts)
 
 
-def forecast(manifest: Manifest, sizes: Sequence[int], averages: Floats) -> str:
+def forecast(spec: RunSpecification, sizes: Sequence[int], averages: Floats) -> str:
     """`solving.what_if` as a table in which every figure is marked as a guess."""
     shown = [(0, "zeroth", 1.0)] + [
-        (i, b.name, b.scale) for i, b in enumerate(manifest.method.balls, 1) if b.wanted
+        (i, b.name, b.scale) for i, b in enumerate(spec.method.balls, 1) if b.wanted
     ]
     rows = [["classifier", "threat", *(f"if n={n:,}" for n in sizes)]]
-    for k, name in enumerate(manifest.panel.names):
+    for k, name in enumerate(spec.panel.names):
         rows += [
             [name, threat, *(f"~{_radius(r, scale)}" for r in averages[:, k, i])]
             for i, threat, scale in shown

@@ -1,67 +1,83 @@
-"""From a job's settings, models and data to the manifest of its run."""
+"""From a job's settings, models and data to its specification, and checking those against a stored run."""
 
 import hashlib
 import platform
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
+from torch import Tensor
 
 import certens
 from certens.certification.job import Job
+from certens.certification.smoothing import Smoothing
+from certens.data.arrays import ArrayDataset
+from certens.errors import InputError
 from certens.models import fingerprint
+from certens.runs.lines import Head
 from certens.runs.loading import Loaded
-from certens.runs.manifest import Manifest
-from certens.runs.settings import RunSettings
+from certens.runs.probe import Scores, noisy_rows
+from certens.runs.settings import PredictSettings, RunSettings
+from certens.runs.specification import Models, PredictSpecification, RunSpecification, S, Specification
+from certens.runs.store import Store
+from certens.storage import write_once
+from certens.storage.specification import check_same, damaged
 
-_AS_GIVEN = (
-    "n0",
-    "n",
-    "alpha",
-    "estimator",
-    "two_sided",
-    "consensus",
-    "tolerance",
-    "drop_wrong",
-    "keep_gradients",
-)
+_PROBE_IMAGES = 4
+_PROBE_ROWS = 8
 
 
-def identity(job: Job, loaded: Loaded, settings: RunSettings) -> dict[str, Any]:
-    """The settings that define a run's certificates, except its seed and precision."""
-    subspaces = hashlib.sha256()
-    for ball, space in job.balls.items():
-        # An orthonormal basis is not unique, but its projection of a fixed vector is.
-        if space.basis is not None:
-            shadow = space.project(np.cos(np.arange(space.basis.shape[1]))) @ space.basis
-            subspaces.update((shadow.round(5) + 0.0).astype("<f8").tobytes())
-        if space.coordinates is not None:
-            subspaces.update(ball.name.encode() + space.coordinates.astype("<i8").tobytes())
-    return {
+def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
+    """The settings with files as hashes, and the job's choices but for its seed and precision.
+
+    Any other setting stays as it was given, and so is compared as it was given.
+    """
+    chosen: dict[str, Any] = {
+        "checkpoints": [fingerprint(member) for member in loaded.members],
+        "normalize": [member.normalization.name for member in loaded.members],
+        "data": loaded.dataset.fingerprint(),
         "sigma": job.sigma,
-        "order": job.method.order,
-        **{name: getattr(settings, name) for name in _AS_GIVEN},
-        "radii": sorted(map(float, settings.radii or ())),
-        "threats": [ball.name for ball in job.balls if ball.wanted],
         "weights": job.panel.weights,
         "classifiers": job.panel.names,
         "device": job.device.type,
-        "normalize": [member.normalization.name for member in loaded.members],
-        "checkpoints": [fingerprint(member) for member in loaded.members],
-        "data": loaded.dataset.fingerprint(),
-        "subspaces": subspaces.hexdigest(),
-        "schedule": asdict(job.method.schedule),
     }
+    if isinstance(job, Job):
+        chosen["order"] = job.method.order
+        chosen["radii"] = sorted(map(float, job.settings.radii or ()))
+        chosen["threats"] = [ball.name for ball in job.balls if ball.wanted]
+    return replace(settings, **chosen)
 
 
-def describe(job: Job, loaded: Loaded, settings: RunSettings) -> Manifest:
-    origin = {
+def specify_run(job: Job, loaded: Loaded, settings: RunSettings) -> RunSpecification:
+    """For a job that is prepared, and its `settled` settings."""
+    return RunSpecification(
+        settings=replace(settings, seed=job.seed, precision=job.precision),
+        classes=job.classes,
+        models=_models(job, loaded),
+        subspaces=_subspaces(job),
+        balls=job.method.balls,
+        schedule=job.method.schedule,
+    )
+
+
+def specify_predictions(job: Smoothing, loaded: Loaded, settings: PredictSettings) -> PredictSpecification:
+    return PredictSpecification(
+        settings=replace(settings, seed=job.seed, precision=job.precision),
+        classes=job.classes,
+        models=_models(job, loaded),
+    )
+
+
+def origin(job: Smoothing, loaded: Loaded, settings: S) -> dict[str, Any]:
+    return {
         "checkpoints": list(map(str, settings.checkpoints)),
         "architectures": [member.architecture for member in loaded.members],
         "data": str(settings.data),
-        "shape": job.shape,
+        "shape": loaded.dataset.shape,
         "device": torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else platform.machine(),
         "versions": {
             "certens": certens.__version__,
@@ -69,5 +85,62 @@ def describe(job: Job, loaded: Loaded, settings: RunSettings) -> Manifest:
             **{name: version(name) for name in ("torch", "torchvision", "numpy", "scipy")},
         },
     }
-    chosen = {"seed": job.seed, "precision": job.precision} | identity(job, loaded, settings)
-    return Manifest(chosen, [asdict(ball) for ball in job.balls], job.classes, origin)
+
+
+def check_specification(store: Store[Any], given: Specification, loaded: Loaded) -> None:
+    """A run of format 1 names its architectures only. The first job to extend it adds what they compute."""
+    if store.spec.models:
+        store.spec.check_same(given, store.folder)
+        return
+    store.spec.check_same(replace(given, models=None), store.folder)
+    recorded = store.manifest.origin.get("architectures", ())
+    architectures = [member.architecture for member in loaded.members]
+    check_same(f"The run in {store.folder}", Models(recorded, ()), Models(tuple(architectures), ()))
+    path = store.folder / "models.json"
+    write_once(path, msgspec.json.encode(given.models) + b"\n")
+    try:
+        models = msgspec.json.decode(path.read_bytes(), type=Models)
+    except msgspec.DecodeError as error:
+        raise damaged(path, error) from None
+    replace(store.spec, models=models).check_same(given, store.folder)
+
+
+def input_hash(image: Tensor) -> str:
+    return hashlib.sha256(image.contiguous().numpy().data).hexdigest()[:16]
+
+
+def check_inputs(store: Store[Any], heads: Iterable[Head], loaded: Loaded) -> None:
+    """Refuse data in which one of these finished inputs has changed: a large folder's hash is of a sample."""
+    if isinstance(loaded.dataset, ArrayDataset):  # its hash is of every byte
+        return
+    hashes = {head.idx: head.input for head in heads if head.input}
+    for index, image in zip(hashes, loaded.dataset.images(hashes), strict=True):
+        if input_hash(image) != hashes[index]:
+            raise InputError(
+                f"The run in {store.folder} was started with other data: image {index} of "
+                f"{loaded.dataset.name} has changed since.\nRestore it, or choose another --out."
+            )
+
+
+def _models(job: Smoothing, loaded: Loaded) -> Models:
+    images = loaded.dataset.images(range(min(_PROBE_IMAGES, len(loaded.dataset))))
+    probe = torch.from_numpy(noisy_rows([image.numpy() for image in images], _PROBE_ROWS, job.sigma))
+    sources = tuple(member.architecture for member in loaded.members)
+    return Models(sources, tuple(None if found is None else _scores(found) for found in job.scores(probe)))
+
+
+def _scores(found: Tensor) -> Scores:
+    epsilon = torch.finfo(found.dtype).eps if found.is_floating_point() else 0.0
+    return Scores.of(found.detach().double().numpy(), epsilon)
+
+
+def _subspaces(job: Job) -> str:
+    digest = hashlib.sha256()
+    for ball, space in job.balls.items():
+        # An orthonormal basis is not unique, but its projection of a fixed vector is.
+        if space.basis is not None:
+            shadow = space.project(np.cos(np.arange(space.basis.shape[1]))) @ space.basis
+            digest.update((shadow.round(5) + 0.0).astype("<f8").tobytes())
+        if space.coordinates is not None:
+            digest.update(ball.name.encode() + space.coordinates.astype("<i8").tobytes())
+    return digest.hexdigest()

@@ -1,81 +1,61 @@
-"""`run.json`: what made a run, and all that is needed to solve its tallies."""
+"""`run.json`: a specification, and where it came from. The file is written once, and never again."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property
-from operator import itemgetter
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from certens.errors import InputError
-from certens.maths.bounds import Method
-from certens.maths.panel import Panel
-from certens.maths.stopping import Schedule
-from certens.maths.threats import Ball
-from certens.storage import check_same
+from certens.runs.specification import Specification
+from certens.storage.specification import as_stored, check_format, damaged, from_stored
 
-FORMAT = 1
-_HASHES = ("checkpoints", "data", "subspaces")
+FORMAT = 2
+
+Spec = TypeVar("Spec", bound=Specification)
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """A run goes on only with the same `settings`. `origin` is never compared."""
-
-    settings: dict[str, Any]
-    balls: list[dict[str, Any]]
-    classes: int
-    origin: dict[str, Any]
-
-    @cached_property
-    def method(self) -> Method:
-        balls = tuple(replace(Ball(**ball), inside=tuple(ball["inside"])) for ball in self.balls)
-        plain = {name: self.settings[name] for name in ("sigma", "alpha", "order", "estimator", "two_sided")}
-        return Method(**plain, schedule=Schedule(**self.settings["schedule"]), balls=balls)
-
-    @cached_property
-    def panel(self) -> Panel:
-        return Panel.of(self.settings["weights"], self.settings["consensus"], self.settings["classifiers"])
-
-    @property
-    def stops_early(self) -> bool:
-        return len(self.method.schedule.looks) > 1
-
-    @property
-    def decided_radii(self) -> list[float]:
-        """The targets, unless the inputs stopped for another α: at this one they may still be open."""
-        stopped_for = self.origin.get("stopped_for_alpha", self.settings["alpha"])
-        return self.settings["radii"] if stopped_for == self.settings["alpha"] else []
-
-    def changed(self, **settings: Any) -> "Manifest":
-        moves = self.stops_early and settings.get("alpha", self.method.alpha) != self.method.alpha
-        origin = {"stopped_for_alpha": self.method.alpha} | self.origin if moves else self.origin
-        return replace(self, settings=self.settings | settings, origin=origin)
-
-    def check_same(self, settings: dict[str, Any], folder: object) -> None:
-        check_settings(self.settings, settings, folder)
-
-    def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
-
-    @staticmethod
-    def loads(text: str | bytes, path: object) -> "Manifest":
-        try:
-            stored = json.loads(text)
-            if stored["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has format {stored['format']}, from a newer certens; "
-                    f"this one reads up to {FORMAT}. Upgrade certens to open it."
-                )
-            manifest = Manifest(**{field.name: stored[field.name] for field in fields(Manifest)})
-            manifest.method, manifest.panel  # noqa: B018 (a damaged file fails here, and not later)
-            itemgetter("seed", "precision", "device", "keep_gradients", "radii", *_HASHES)(manifest.settings)
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged, or not from certens: {error!r}.") from None
-        return manifest
+class Manifest(Generic[Spec]):
+    spec: Spec
+    origin: dict[str, Any]  # for people: it is never compared
+    format: int
+    digest: str  # of the specification as it is stored. Each record repeats it
 
 
-def check_settings(stored: dict[str, Any], given: dict[str, Any], folder: object) -> None:
-    """Refuse settings that are not those of the run, or of a job that is queued for it."""
-    check_same(f"The run in {folder}", stored, given, hashes=_HASHES, derived=("schedule", "subspaces"))
+def encode(spec: Specification, origin: dict[str, Any]) -> bytes:
+    stored = {"format": FORMAT, "command": spec.command, **as_stored(spec), "origin": origin}
+    return json.dumps(stored, indent=1).encode() + b"\n"
+
+
+def read(path: Path, kind: type[Spec]) -> Manifest[Spec]:
+    try:
+        stored = json.loads(path.read_bytes())
+        number = stored["format"]
+        check_format(number, FORMAT, path)
+        # Before any upgrade or default, so that no later release changes it.
+        bound = json.dumps(stored | {"origin": None}, sort_keys=True)
+        if number == 1:
+            stored = _upgraded(stored)
+        del stored["format"]
+        command, origin = stored.pop("command"), dict(stored.pop("origin"))
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(path, error) from None
+    if command != kind.command:
+        raise InputError(f"{path.parent} is from certens {command}, not {kind.command}. Name another folder.")
+    digest = hashlib.sha256(bound.encode()).hexdigest()[:16]
+    return Manifest(from_stored(kind, stored, path), origin, number, digest)
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 as format 2. The settings that it lacks get their defaults."""
+    settings, origin = dict(stored["settings"]), dict(stored["origin"])
+    stopped_for = origin.pop("stopped_for_alpha", None)
+    moved = {
+        "subspaces": settings.pop("subspaces"),
+        "schedule": settings.pop("schedule"),
+        "stopped_for_alpha": None if stopped_for == settings["alpha"] else stopped_for,
+    }
+    return stored | moved | {"command": "certify", "settings": settings, "models": None, "origin": origin}

@@ -1,49 +1,97 @@
-"""Predictions for a data set, as one CSV file."""
+"""Predictions for a data set: one CSV file, made from the records in a folder beside it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+import numpy as np
+
 from certens.certification.smoothing import Answers, Smoothing, check_predictable
 from certens.errors import InputError
-from certens.maths.certificates import ABSTAIN
-from certens.runs.loading import load
-from certens.runs.sources import Sources
+from certens.runs import identity
+from certens.runs.attempt import Attempt
+from certens.runs.settings import PredictSettings
+from certens.runs.specification import PredictSpecification
+from certens.runs.store import Store
+from certens.storage import OwnFiles
+
+_SUFFIX = ".run"
 
 
-@dataclass(frozen=True)
-class Totals:
-    inputs: int
-    correct: int
-    abstained: int
-    seed: int
-    precision: str
+@dataclass(frozen=True, order=True)
+class Row:
+    idx: int
+    label: int
+    predict: int
 
 
-def predict_to_file(settings: Sources) -> Totals:
-    """Write `idx, label, predict, correct`, to `FILE.partial` until it is whole. No rows are overwritten."""
+class Predictions(Store[PredictSpecification]):
+    """The folder FILE.run."""
+
+    kind = PredictSpecification
+
+    @property
+    def table(self) -> Path:
+        return self.folder.with_suffix("")
+
+    def has_tables(self) -> bool:
+        return self.table.exists()
+
+    def discard_tables(self) -> None:
+        _own_files(self.folder).remove(self.table)
+
+    def write_table(self) -> list[Row]:
+        """Write the file whole, with every finished input. Any number of processes may do so at once."""
+        while True:
+            withdrawals = self.withdrawals()
+            rows = sorted(self._row(head.idx, line) for head, line in self.finished())
+            lines = [f"{row.idx},{row.label},{row.predict},{row.predict == row.label:d}\n" for row in rows]
+            _own_files(self.folder).write(
+                self.table, "".join(["idx,label,predict,correct\n", *lines]).encode()
+            )
+            if not self.overtaken({row.idx for row in rows}, withdrawals):
+                return rows
+
+    def _row(self, index: int, line: bytes) -> Row:
+        try:
+            return msgspec.json.decode(line, type=Row)
+        except msgspec.DecodeError:
+            raise self.malformed(f"idx {index}: its") from None
+
+
+class Predicting(Attempt[PredictSettings, Smoothing, Predictions]):
+    kind = Predictions
+
+    def _make_job(self, settings: PredictSettings) -> Smoothing:
+        return Smoothing(self.loaded.members, self.loaded.examples, settings)
+
+    def _specify(self, settled: PredictSettings) -> PredictSpecification:
+        return identity.specify_predictions(self.job, self.loaded, settled)
+
+    def _sample(self) -> None:
+        self.job.predict(self._read, self.todo, self._keep, self._withdraw, progress=self.progress)
+
+    def _keep(self, found: Answers) -> None:
+        fields = [{"predict": answer} for answer in found.prediction.tolist()]
+        self._save(found.index, np.full(len(fields), self.settings.n), found.forms, fields)
+
+
+def predict_to_file(settings: PredictSettings) -> tuple[Predictions, list[Row] | None]:
+    """Predict what this shard still lacks. Also returns the file's rows, once every shard is done."""
     check_predictable(settings)
     path = Path(settings.out).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder, and predictions go into a file. Choose another --out.")
-    partial = path.with_name(f"{path.name}.partial")
-    if path.is_file() and len(path.read_bytes().splitlines()) > 1:
-        raise InputError(f"{path} already has rows in it. Choose another --out, or delete it.")
-    loaded = load(settings)
-    smoothing = Smoothing(loaded.members, loaded.examples, settings)
-    count, correct, abstained = len(loaded.indices), 0, 0
-    smoothing.prepare(count)
-    loaded.dataset.check_classes(smoothing.classes)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = path.with_name(path.name + _SUFFIX)
+    _own_files(folder).check(path)
+    attempt = Predicting(settings, folder)
+    attempt.work()
+    if attempt.is_last():
+        return attempt.store, attempt.store.write_table()
+    if attempt.todo and attempt.store.has_tables():  # from a process that asked for fewer inputs
+        attempt.store.write_table()
+    return attempt.store, None
 
-    def save(found: Answers) -> None:
-        nonlocal correct, abstained
-        for index, answer in zip(found.index.tolist(), found.prediction.tolist(), strict=True):
-            label = int(loaded.dataset.labels[index])
-            print(index, label, answer, int(answer == label), sep=",", file=file, flush=True)
-            correct, abstained = correct + (answer == label), abstained + (answer == ABSTAIN)
 
-    with partial.open("w") as file:
-        print("idx,label,predict,correct", file=file)
-        smoothing.predict(loaded.inputs, loaded.indices, save, lambda fault: None, progress=True)
-    partial.replace(path)
-    return Totals(count, correct, abstained, smoothing.seed, smoothing.precision)
+def _own_files(folder: Path) -> OwnFiles:
+    return OwnFiles(folder / "written")

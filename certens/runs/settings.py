@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from certens.errors import InputError
 from certens.runs.sources import Sources
@@ -14,19 +15,18 @@ _OURS = ("array", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "s
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(Settings, Sources):
-    """Certify checkpoints and their ensembles into the folder --out. The same command resumes a run."""
+class SharedSettings(Sources):
+    """The settings of work that is stored as it goes, and that processes can share."""
 
-    shard: str | None = setting(None, "I/K: do only share I of K, from 0; under torchrun, the rank's")
-    keep_gradients: bool = setting(False, "store each input's gradient estimate too")
+    shard: str | None = setting(
+        None, "I/K: do only share I of K, from 0; under torchrun, the rank's", free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.share()
-        if self.keep_gradients and (self.order == 0 or self.stops_early):
-            raise InputError("Order 0 estimates no gradient to keep. Use order 1, with a fixed n.")
 
-    def fixed(self) -> dict[str, object]:
+    def fixed(self) -> dict[str, Any]:
         """The seed and the precision, where they are given. If not, they are the run's."""
         given = {"seed": self.seed, "precision": self.precision}
         return {name: value for name, value in given.items() if value is not None}
@@ -43,19 +43,38 @@ class RunSettings(Settings, Sources):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictSettings(SharedSettings):
+    """Write the smoothed classifier's answers to the CSV file --out. The same command resumes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings, SharedSettings):
+    """Certify checkpoints and their ensembles into the folder --out. The same command resumes a run."""
+
+    keep_gradients: bool = setting(False, "store each input's gradient estimate too")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_gradients and (self.order == 0 or self.stops_early):
+            raise InputError("Order 0 estimates no gradient to keep. Use order 1, with a fixed n.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterSettings(RunSettings):
     """Certify as a Slurm job array. The same command queues only what is neither done nor queued."""
 
-    jobs: int = setting(1, "how many jobs share the inputs")
-    partition: str | None = setting(None, "else the cluster's default")
-    account: str | None = setting(None, "else the cluster's default")
-    time: str | None = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours")
-    gpus: int | None = setting(None, "for each job; else one, if the partition has any")
-    gpu_type: str | None = setting(None, "such as a100; else any")
-    cpus: int | None = setting(None, "cores for each GPU, or for a job without one")
-    mem: str | None = setting(None, "memory for each job, such as 16G")
-    sbatch: Sequence[str] = setting((), "more options of sbatch, without dashes: qos=long exclusive")
-    wait: bool = setting(False, "show progress until the run is complete, or a job fails")
+    jobs: int = setting(1, "how many jobs share the inputs", free=True)
+    partition: str | None = setting(None, "else the cluster's default", free=True)
+    account: str | None = setting(None, "else the cluster's default", free=True)
+    time: str | None = setting(None, "a job's limit: minutes or [D-]HH:MM:SS; else up to 4 hours", free=True)
+    gpus: int | None = setting(None, "for each job; else one, if the partition has any", free=True)
+    gpu_type: str | None = setting(None, "such as a100; else any", free=True)
+    cpus: int | None = setting(None, "cores for each GPU, or for a job without one", free=True)
+    mem: str | None = setting(None, "memory for each job, such as 16G", free=True)
+    sbatch: Sequence[str] = setting(
+        (), "more options of sbatch, without dashes: qos=long exclusive", free=True
+    )
+    wait: bool = setting(False, "show progress until the run is complete, or a job fails", free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,10 +98,33 @@ class ClusterSettings(RunSettings):
                 )
             if name in _OURS:
                 raise InputError(f"certens sets sbatch's {name} itself. See certens submit --help.")
+        if self.gpus_in_options() and (self.gpus is not None or self.gpu_type):
+            raise InputError("--sbatch asks for GPUs, and so does --gpus or --gpu-type. Leave out one.")
+        on_gpu = self.device != "cpu" and (
+            self.device or self.gpus or self.gpu_type or self.gpus_in_options()
+        )
+        if self.precision == "int8" and on_gpu:
+            raise InputError("int8 runs only on a CPU. Ask for no GPU, or leave the precision out.")
 
     def options(self) -> dict[str, str | bool]:
         parts = (option.partition("=") for option in self.sbatch)
         return {name: value if equals else True for name, equals, value in parts}
+
+    def gpus_in_options(self) -> int:
+        """How many GPUs `sbatch` asks for, as in gpus=4, gpus-per-node=a100:4 or gres=gpu:4,tmp:10G."""
+        counts = [0]
+        for name, value in self.options().items():
+            if name == "gres":
+                asked = [each for each in str(value).split(",") if re.match(r"(gres[/:])?gpu(:|$)", each)]
+                ends = [each.rpartition(":")[2] for each in asked]
+                counts.append(sum(int(end) if end.isdecimal() else 1 for end in ends))
+            elif name.startswith("gpus"):
+                ends = [each.rpartition(":")[2] for each in str(value).split(",")]
+                is_for_the_job = name in ("gpus", "gpus-per-node") or ends == ["1"]
+                if not (is_for_the_job and all(map(str.isdecimal, ends))):
+                    raise InputError(f"Cannot start a process for each GPU of {name}={value}. Use --gpus N.")
+                counts.append(sum(map(int, ends)))
+        return max(counts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,13 +17,14 @@ from submitit.core.utils import FailedJobError
 
 from certens.console import progress_bar
 from certens.errors import InputError
-from certens.runs.manifest import check_settings
 from certens.runs.progress import Follower
 from certens.runs.runner import rehearse
-from certens.runs.settings import ClusterSettings, minutes
+from certens.runs.settings import ClusterSettings, RunSettings, minutes
+from certens.runs.specification import check_settings
 from certens.runs.store import Run
 from certens.runs.submissions import QueuedJob, Submission, ask, known_jobs, live_jobs, log_path
 from certens.runs.task import Task
+from certens.storage.specification import as_stored, from_stored
 
 _USUAL_MINUTES = 240
 _WARNING_SECONDS = 90
@@ -37,6 +38,13 @@ class Queued:
     earlier: list[QueuedJob]  # still pending or running
 
 
+@dataclass(frozen=True)
+class _Promised:
+    """As much of its run's specification as a job has before it starts."""
+
+    settings: RunSettings
+
+
 def submit(settings: ClusterSettings) -> Queued:
     """Check everything that needs no GPU, then queue the inputs that are neither done nor with a live job."""
     folder = Path(settings.out).expanduser().absolute()
@@ -48,19 +56,23 @@ def submit(settings: ClusterSettings) -> Queued:
     # One that is completing may have been cancelled, and it is better to double work than to leave it out.
     earlier = [job for job in live_jobs(folder) if job.state != "COMPLETING"]
     run = Run.find(folder)
-    stored = [*([run.manifest.settings] if run else []), *(job.settings for job in earlier)]
-    settings = _with_defaults(settings, stored[0]["device"] if stored else None)
-    inputs, same = rehearse(settings, str(settings.device).partition(":")[0])
-    for other in stored:
-        check_settings(other, same, settings.out)
-    for name in () if run else settings.fixed():
-        if any(name not in job.settings for job in earlier):  # whichever job starts first would decide
+    promised = [_promised(job) for job in earlier]
+    devices = [each.device for each in ([run.spec.settings] if run else promised)]
+    settings = _with_defaults(settings, devices[0] if devices else None)
+    inputs, settled = rehearse(settings, str(settings.device).partition(":")[0])
+    for other in promised:
+        for name in () if run else settings.fixed().keys() - other.fixed().keys():
+            # Whichever job starts first would decide.
             raise InputError(f"The queued jobs will choose their own {name}. Leave it out, or cancel them.")
+        # What either leaves open becomes the other's.
+        chosen = settled.fixed() | other.fixed()
+        given = other.fixed() | settled.fixed()
+        check_settings(replace(other, **chosen), replace(settled, **given), settings.out)
 
     taken = (run.done() if run else set()).union(*(job.inputs for job in earlier))
     shards = (inputs[shard :: settings.jobs] for shard in range(min(settings.jobs, len(inputs))))
     shares = [share for shard in shards if (share := [index for index in shard if index not in taken])]
-    submission = Submission(f"certens-{secrets.token_hex(6)}", same, shares)
+    submission = Submission(f"certens-{secrets.token_hex(6)}", as_stored(settled), shares)
     new = _queue(settings, folder, submission) if shares else []
     if run:
         run.request(inputs)
@@ -83,12 +95,18 @@ def wait(queued: Queued) -> str | None:
             for job in jobs:
                 known = states.get(job.id)
                 # A network file system can take a minute to show what a job that completed has saved.
-                if known and (known.is_live or known.state == "COMPLETED"):
+                if known and (known.is_live or (known.state == "COMPLETED" and not follower.withdrawals)):
                     continue
                 if undone := len(missing.intersection(job.inputs)):
                     return _failure(queued.folder, job.id, known.state if known else "over", undone)
             time.sleep(pause)
             pause = min(pause * 1.05, 30)
+
+
+def _promised(job: QueuedJob) -> RunSettings:
+    # Format 1 kept these two among the settings.
+    stored = {name: value for name, value in job.settings.items() if name not in ("schedule", "subspaces")}
+    return from_stored(_Promised, {"settings": stored}, f"The submission of job {job.id}").settings
 
 
 def _failure(folder: Path, job_id: str, state: str, undone: int) -> str:
@@ -109,15 +127,16 @@ def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSett
         row for row in rows if (row[0].rstrip("*") in names.split(",") if names else row[0].endswith("*"))
     ]
     gpus, kind = settings.gpus, settings.device or device
-    own_gpus = any(name == "gres" or name.startswith("gpus") for name in settings.options())
-    if gpus is None:
+    if settings.precision == "int8":
+        kind = "cpu"
+    if gpus is None and not settings.gpus_in_options():
         wanted = kind != "cpu" if kind else any("gpu" in gres for _, gres, _ in rows)
-        gpus = int((wanted or settings.gpu_type is not None) and not own_gpus)
+        gpus = int(wanted or settings.gpu_type is not None)
     limit = min([_USUAL_MINUTES, *filter(None, (minutes(limit) for _, _, limit in rows))])
     return replace(
         settings,
         gpus=gpus,
-        device=settings.device or ("cuda" if gpus or own_gpus else "cpu"),
+        device=settings.device or ("cuda" if gpus or settings.gpus_in_options() else "cpu"),
         time=settings.time or str(limit),
     )
 
@@ -125,18 +144,18 @@ def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSett
 def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> list[QueuedJob]:
     limit = minutes(str(settings.time))
     assert limit  # the settings have checked it
-    gres = ":".join(filter(None, ["gpu", settings.gpu_type, str(settings.gpus)])) if settings.gpus else None
+    own = settings.options()
+    gpus = ":".join(filter(None, ["gpu", settings.gpu_type, str(settings.gpus)])) if settings.gpus else None
+    gres = ",".join(str(each) for each in (gpus, own.pop("gres", None)) if each)
     named = {"partition": settings.partition, "account": settings.account, "mem": settings.mem, "gres": gres}
-    options = {
-        name: value for name, value in {"requeue": True, **named, **settings.options()}.items() if value
-    }
+    options = {name: value for name, value in {"requeue": True, **named, **own}.items() if value}
     # A task counts its own fruitless attempts, so submitit's count of them never runs out.
     executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=sys.maxsize)
     executor.update_parameters(
         job_name=submission.name,
         time=limit,
         signal_delay_s=min(_WARNING_SECONDS, limit * 15),
-        ntasks_per_node=max(settings.gpus or 0, 1),
+        ntasks_per_node=settings.gpus or settings.gpus_in_options() or 1,
         cpus_per_task=settings.cpus,
         array_parallelism=len(submission.shares),
         stderr_to_stdout=True,

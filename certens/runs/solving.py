@@ -12,56 +12,63 @@ from certens.maths.certificates import solve
 from certens.maths.normal import Floats, Integers
 from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
-from certens.runs import tables
-from certens.runs.manifest import Manifest
+from certens.runs import records
+from certens.runs.specification import RunSpecification
 from certens.runs.store import Run
 from certens.storage import whole_file
 
 
-def changed(run: Run, **changes: Any) -> Manifest:
-    """The run's manifest with another `alpha`, `estimator`, `order` or `two_sided`."""
-    manifest, sampled = run.manifest.changed(**changes), run.manifest.method.order
-    if manifest.method.order > sampled:
+def changed(run: Run, **changes: Any) -> RunSpecification:
+    """The run's specification with another `alpha`, `estimator`, `order` or `two_sided`."""
+    sampled = run.spec.method.order
+    order = changes.get("order", sampled)
+    if order > sampled:
         raise InputError(
             f"The run in {run.folder} kept tallies of order {sampled} only. "
-            f"Certify again with --order {manifest.method.order}."
+            f"Certify again with --order {order}."
         )
-    if manifest.stops_early and manifest.method.two_sided:
+    if run.spec.settings.stops_early and changes.get("two_sided"):
         raise InputError("A run that stopped early has no two-sided radii. Certify again with a fixed n.")
-    return manifest if manifest.method.order else manifest.changed(keep_gradients=False)
+    return run.spec.changed(**changes, keep_gradients=run.spec.settings.keep_gradients and order > 0)
 
 
-def solve_again(run: Run, manifest: Manifest, out: str) -> Run:
+def solve_again(run: Run, spec: RunSpecification, out: str) -> Run:
     """A run in `out` with the same tallies. If a solve was cut short there, this finishes it."""
     if Path(out).expanduser().resolve() == run.folder.resolve():
         raise InputError(
             "A run is solved into another folder, so that it stays as it is. Choose another --out."
         )
-    new = Run.find(out) or Run.start(out, manifest)
-    new.manifest.check_same(manifest.settings, out)
+    finished = run.done()  # before its requests are read, as a growing run makes those first
+    new = Run.find(out) or Run.start(out, spec, run.manifest.origin)
+    new.spec.check_same(spec, out)
+    for withdrawal in run.withdrawals():
+        if withdrawal not in new.withdrawals():
+            new.withdraw(withdrawal)
     for request in run.requests():
         new.request(request)
     done = new.done()
-    if done >= run.done():
+    if done >= finished:
         return new
     append = new.appender()
-    tables.discard(new)
-    for part in Run(run.folder, manifest).records(skip=done):  # only what the new order uses
-        for index in part.summary.index if manifest.settings["keep_gradients"] else ():
+    new.discard_tables()
+    source = replace(run, manifest=replace(run.manifest, spec=spec))  # reads only what the new order uses
+    for part in source.records(skip=done):
+        for index in part.summary.index if spec.settings.keep_gradients else ():
             gradient = run.gradient_path(index).read_bytes()
             with whole_file(new.gradient_path(index)) as copy:
                 copy.write(gradient)
-        append(replace(part, certificates=solve(part.summary, manifest.method)))
+        fields = records.encode(part.summary, solve(part.summary, spec.method))
+        append(zip(part.heads, fields, strict=True))
     return new
 
 
-def what_if(run: Run, manifest: Manifest, sizes: Sequence[int]) -> Floats:
+def what_if(run: Run, spec: RunSpecification, sizes: Sequence[int]) -> Floats:
     """(sizes, classifiers, zeroth order and then the balls): average radii that such samples might give.
 
     These are forecasts from the observed shares (Mohapatra et al. 2020), and certify nothing.
     """
-    methods = [replace(manifest.method, schedule=Schedule.fixed(n)) for n in sizes]
-    totals, count = np.zeros((len(sizes), len(manifest.panel.names), 1 + len(manifest.balls))), 0
+    methods = [replace(spec.method, schedule=Schedule.fixed(n)) for n in sizes]
+    totals, count = np.zeros((len(sizes), len(spec.panel.names), 1 + len(spec.balls))), 0
     for part in run.records():
         count += len(part.label)
         for total, method in zip(totals, methods, strict=True):
@@ -76,7 +83,7 @@ def hits_and_misses(run: Run) -> Integers:
 
     Inputs that stopped early are scaled up to the whole sample.
     """
-    n, panel = run.manifest.method.n, run.manifest.panel
+    n, panel = run.spec.method.n, run.spec.panel
     if len(panel.members) < 2 or not panel.has_every_member:
         raise InputError(
             f"The run in {run.folder} lacks the votes of two or more members, each by itself. "

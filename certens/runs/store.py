@@ -1,71 +1,104 @@
-"""A run's folder. Any number of processes share it without locks: every file has one writer."""
+"""A folder of records. Any number of processes share it without locks: every file has one writer."""
 
-import hashlib
 import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import Any, ClassVar, Generic, Self
+from urllib.parse import quote
+
+import msgspec
 
 from certens.errors import InputError
-from certens.runs import records
-from certens.runs.manifest import Manifest
+from certens.runs import manifest, records
+from certens.runs.lines import Head, is_intact, read_head, sealed
+from certens.runs.manifest import Manifest, Spec
 from certens.runs.records import Records
-from certens.storage import saving, whole_file
+from certens.runs.specification import RunSpecification
+from certens.storage import saving, write_once
+from certens.storage.specification import damaged
 
 TABLES = ("certificates.csv", "regimes.csv")
+_OUR_NAMES = (*TABLES, "tallies", "gradients", "withdrawn", "models.json")
 _COUNTS_AT_ONCE = 2**20
 
+Append = Callable[[Iterable[tuple[Head, dict[str, Any]]]], None]  # each record's head, and its other fields
 
-class MalformedRecord(InputError):
-    """A line with a good checksum that no certens wrote."""
+
+class BadRecord(InputError):
+    """A line with a good checksum that is no record of this run."""
 
 
 @dataclass(frozen=True)
-class Run:
-    folder: Path
-    manifest: Manifest
+class Withdrawal:
+    """An audit's `Fault`, as it is stored."""
 
-    @staticmethod
-    def find(folder: str | os.PathLike[str]) -> "Run | None":
+    member: int
+    form: str
+    reason: str
+
+    def voids(self, forms: Sequence[str] | None) -> bool:
+        """A record that does not say its forms may have used this one."""
+        return not forms or forms[self.member] == self.form
+
+    def __str__(self) -> str:
+        return f"member{self.member} as {self.form}: {' '.join(self.reason.split())}"
+
+
+@dataclass(frozen=True)
+class Store(ABC, Generic[Spec]):
+    """All that certifying and predicting share. Tables are made from the records, and can be made again."""
+
+    kind: ClassVar[Any]  # the class of its specification
+
+    folder: Path
+    manifest: Manifest[Spec]
+
+    @property
+    def spec(self) -> Spec:
+        return self.manifest.spec
+
+    @classmethod
+    def find(cls, folder: str | os.PathLike[str]) -> Self | None:
         """The run in this folder, or None if one could be started there."""
         folder = Path(folder).expanduser()
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and a run is a folder.")
         # Another shard may be starting the run right now. It writes run.json first, so we look for it last.
-        strays = [name for name in (*TABLES, "tallies") if (folder / name).exists()]
+        strays = [name for name in _OUR_NAMES if os.path.lexists(folder / name)]
         if (folder / "run.json").exists():
-            return Run(folder, Manifest.loads((folder / "run.json").read_bytes(), folder / "run.json"))
+            return cls(folder, manifest.read(folder / "run.json", cls.kind))
         if strays:
             raise InputError(
                 f"{folder} holds {strays[0]} but no run.json, so it is no run. Choose another folder."
             )
         return None
 
-    @staticmethod
-    def open(folder: str | os.PathLike[str]) -> "Run":
-        if not (run := Run.find(folder)):
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        if not (run := cls.find(folder)):
             raise InputError(f"There is no run in {folder}. Name the folder that was given as --out.")
         return run
 
-    @staticmethod
-    def with_records(folder: str | os.PathLike[str]) -> "Run":
+    @classmethod
+    def with_records(cls, folder: str | os.PathLike[str]) -> Self:
         """The run in this folder, which must have finished an input."""
-        run = Run.open(folder)
+        run = cls.open(folder)
         if not next(run.finished(), None):
-            raise InputError(f"The run in {folder} has not finished any input yet.")
+            cause = ", or an audit has withdrawn them all" if run.withdrawals() else ""
+            raise InputError(f"The run in {folder} has not finished any input yet{cause}.")
         return run
 
-    @staticmethod
-    def start(folder: str | os.PathLike[str], manifest: Manifest) -> "Run":
+    @classmethod
+    def start(cls, folder: str | os.PathLike[str], spec: Spec, origin: dict[str, Any]) -> Self:
         """Start a run, unless another process just has: then that one is returned."""
-        with whole_file(Path(folder).expanduser() / "run.json", _unless_taken) as file:
-            file.write(manifest.dumps().encode())
-        return Run.open(folder)
+        write_once(Path(folder).expanduser() / "run.json", manifest.encode(spec, origin))
+        return cls.open(folder)
 
     def request(self, indices: range) -> None:
         """Note that these inputs, from 0, belong to the run."""
@@ -74,14 +107,26 @@ class Run:
             path.touch()
 
     def requests(self) -> list[range]:
-        names = (re.fullmatch(r"(\d+)-every-(0*[1-9]\d*)", p.name) for p in self.folder.glob("requests/*"))
+        pattern = re.compile(r"(0*[1-9]\d*)-every-(0*[1-9]\d*)")
+        names = (pattern.fullmatch(path.name) for path in self.folder.glob("requests/*"))
         return [range(0, int(name[1]) * int(name[2]), int(name[2])) for name in names if name]
 
-    def requested(self) -> set[int]:
-        return set[int]().union(*self.requests())
+    def withdraw(self, withdrawal: Withdrawal) -> None:
+        """Void every record that this form has touched, or ever will, whichever process wrote it."""
+        self.discard_tables()  # so that no kill leaves them beside the withdrawal
+        name = f"member{withdrawal.member}-{quote(withdrawal.form, safe='')}.json"
+        write_once(self.folder / "withdrawn" / name, msgspec.json.encode(withdrawal) + b"\n")
+        self.discard_tables()  # which another process may have written meanwhile
 
-    def done(self) -> set[int]:
-        return {index for index, _ in self.finished()}
+    def withdrawals(self) -> list[Withdrawal]:
+        found = []
+        for path in sorted(self.folder.glob("withdrawn/member*.json")):
+            try:
+                found.append(msgspec.json.decode(path.read_bytes(), type=Withdrawal))
+                range(len(self.spec.panel.members)).index(found[-1].member)
+            except (msgspec.DecodeError, ValueError) as error:
+                raise damaged(path, error) from None
+        return found
 
     def files(self) -> list[Path]:
         """The files of records, oldest first."""
@@ -91,66 +136,117 @@ class Run:
         """The bytes of all records."""
         return sum(path.stat().st_size for path in self.files())
 
-    def fingerprint(self) -> str:
-        """A SHA-256 of all that the tables are made from: the manifest, and each file of records in turn."""
-        digest = hashlib.sha256(self.manifest.dumps().encode())
-        for path in self.files():
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
-
     def lines(self) -> Iterator[bytes]:
-        """Every stored line, the torn and the doubled too."""
+        """Every stored line, the torn, the doubled and the void too."""
         for path in self.files():
             with path.open("rb", buffering=2**20) as file:
                 yield from file
 
-    def finished(self) -> Iterator[tuple[int, bytes]]:
-        """Each finished input's index and the line that counts: its first intact one."""
+    def standing(self, lines: Iterable[bytes]) -> Iterator[tuple[Head, bytes]]:
+        """Those of the lines that are intact and not withdrawn."""
+        withdrawals = self.withdrawals()
+        for line in filter(is_intact, lines):
+            head = self._head(line)
+            if not any(withdrawal.voids(head.forms) for withdrawal in withdrawals):
+                yield head, line
+
+    def finished(self) -> Iterator[tuple[Head, bytes]]:
+        """Each finished input's line that counts: its first that stands."""
         seen = set()
-        for line in self.lines():
-            index = records.index_of(line)
-            if index is not None and index not in seen and records.is_intact(line):
-                seen.add(index)
-                yield index, line
+        for head, line in self.standing(self.lines()):
+            if head.idx not in seen:
+                seen.add(head.idx)
+                yield head, line
 
-    def records(self, skip: Container[int] = (), *, proofs: bool = True) -> Iterator[Records]:
-        """Each finished input once, in no order, a few at a time. `proofs` is that of `records.decode`."""
-        rows = min(max(_COUNTS_AT_ONCE // (len(self.manifest.panel.names) * self.manifest.classes), 1), 512)
-        lines = (line for index, line in self.finished() if index not in skip)
-        while chunk := list(islice(lines, rows)):
-            yield self._decode(chunk, proofs)
+    def heads(self) -> list[Head]:
+        return [head for head, _ in self.finished()]
 
-    def appender(self) -> Callable[[Records], None]:
+    def done(self) -> set[int]:
+        return {head.idx for head, _ in self.finished()}
+
+    def appender(self) -> Append:
         """A function that saves records for good. Its file is new, so no record ever follows a torn one."""
         path = self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
         with saving(path):
             path.touch(exist_ok=False)
+        bound = {"specification": self.manifest.digest}
 
-        def append(finished: Records) -> None:
+        def append(finished: Iterable[tuple[Head, dict[str, Any]]]) -> None:
+            lines = [sealed(msgspec.structs.asdict(head) | bound | rest) for head, rest in finished]
             with saving(path), path.open("ab") as file:
-                file.write(records.encode(finished))
+                file.write(b"".join(lines))
                 file.flush()
                 os.fsync(file.fileno())
 
         return append
 
+    def overtaken(self, shown: set[int], withdrawals: list[Withdrawal]) -> bool:
+        """Whether tables that were just written, of these inputs and after these withdrawals, are stale."""
+        if self.withdrawals() != withdrawals:
+            self.discard_tables()
+            return True
+        # A shard that ended meanwhile may have written longer tables, which these have replaced.
+        longer = [request for request in self.requests() if not shown.issuperset(request)]
+        return bool(longer) and any(map(self.done().issuperset, longer))
+
+    @abstractmethod
+    def has_tables(self) -> bool: ...
+
+    @abstractmethod
+    def discard_tables(self) -> None:
+        """Before records are added or withdrawn, so that no kill leaves tables that disagree with them."""
+
+    def malformed(self, which: str) -> BadRecord:
+        return BadRecord(
+            f"{which} record in {self.folder / 'tallies'} is malformed. Delete the line, and run again."
+        )
+
+    def _head(self, line: bytes) -> Head:
+        try:
+            head = read_head(line)
+        except msgspec.DecodeError:
+            raise self.malformed(f"{line[:30]!r}: this") from None
+        is_from_format_1 = head.specification is None and self.manifest.format == 1
+        if head.specification != self.manifest.digest and not is_from_format_1:
+            raise BadRecord(
+                f"idx {head.idx}: its record was made under other settings than those in "
+                f"{self.folder / 'run.json'}.\nRestore that file, or remove the records of another run."
+            )
+        if head.forms and len(head.forms) != len(self.spec.settings.checkpoints):
+            raise self.malformed(f"idx {head.idx}: its")
+        return head
+
+
+class Run(Store[RunSpecification]):
+    """The folder of `certens certify`."""
+
+    kind = RunSpecification
+
+    def records(self, skip: Container[int] = (), *, proofs: bool = True) -> Iterator[Records]:
+        """Each finished input once, in no order, a few at a time that ran in the same forms.
+
+        `proofs` is that of `records.decode`.
+        """
+        rows = min(max(_COUNTS_AT_ONCE // (len(self.spec.panel.names) * self.spec.classes), 1), 512)
+        wanted = ((head, line) for head, line in self.finished() if head.idx not in skip)
+        for _, lines in groupby(wanted, lambda pair: pair[0].forms):
+            while chunk := list(islice(lines, rows)):
+                yield self._decode(chunk, proofs)
+
     def gradient_path(self, index: int) -> Path:
         return self.folder / "gradients" / f"{index}.npy"
 
-    def _decode(self, lines: list[bytes], proofs: bool) -> Records:
+    def has_tables(self) -> bool:
+        return any((self.folder / name).exists() for name in TABLES)
+
+    def discard_tables(self) -> None:
+        for name in TABLES:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _decode(self, lines: list[tuple[Head, bytes]], proofs: bool) -> Records:
         try:
-            return records.decode(lines, self.manifest, proofs=proofs)
-        except (ValueError, LookupError, TypeError, OverflowError):
+            return records.decode(lines, self.spec, proofs=proofs)
+        except (msgspec.DecodeError, ValueError, LookupError, TypeError, OverflowError):
             for line in lines[:-1]:  # to find the one to blame
                 self._decode([line], proofs)
-            raise MalformedRecord(
-                f"idx {records.index_of(lines[-1])}: its record in {self.folder / 'tallies'} is malformed. "
-                "Delete the line, and certify again."
-            ) from None
-
-
-def _unless_taken(draft: Path, path: Path) -> None:
-    # Unlike a rename, a hard link fails if the name is taken, and it is atomic on NFS too.
-    with suppress(FileExistsError):
-        os.link(draft, path)
+            raise self.malformed(f"idx {lines[-1][0].idx}: its") from None

@@ -11,7 +11,8 @@ from typing import Any
 from certens.errors import InputError
 from certens.storage import whole_file
 
-_ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+# Not PREEMPTED: our jobs ask to be requeued, and pass through that state on their way back to the queue.
+_ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|TIMEOUT")
 
 
 @dataclass(frozen=True)

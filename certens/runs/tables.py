@@ -1,7 +1,5 @@
 """`certificates.csv` and `regimes.csv`: a run's records, for people and their scripts."""
 
-import hashlib
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import certens
 from certens.maths.normal import Floats
 from certens.maths.panel import diagnoses, radius_comparisons
 from certens.maths.threats import column_name
-from certens.runs.manifest import Manifest
 from certens.runs.records import Records
+from certens.runs.specification import RunSpecification
 from certens.runs.store import TABLES, Run
 from certens.storage import whole_file
 
 Table = dict[str, NDArray[Any]]  # by column, sorted by idx
 
 DECIMALS = 8
-_SEAL = "tables.seal"
 _REGIME_COLUMNS = (
     "idx",
     "ensemble",
@@ -32,11 +28,6 @@ _REGIME_COLUMNS = (
     "best_member_gap",
     "worst_member_gap",
 )
-_TYPES = {  # by the first word of a column's name; the others hold floats
-    **dict.fromkeys(("idx", "label", "predict", "samples"), "int64"),
-    **dict.fromkeys(("correct", "confirmed"), "bool"),
-    **dict.fromkeys(("classifier", "ensemble", "regime", "agreement", "compared"), "U12"),
-}
 
 
 @dataclass(frozen=True)
@@ -47,8 +38,8 @@ class Tables:
     regimes: Table
 
 
-def of_records(records: Records, manifest: Manifest) -> Tables:
-    return Tables(_certificates(records, manifest), _regimes(records, manifest))
+def of_records(records: Records, spec: RunSpecification) -> Tables:
+    return Tables(_certificates(records, spec), _regimes(records, spec))
 
 
 def join(parts: list[Tables]) -> Tables:
@@ -57,56 +48,32 @@ def join(parts: list[Tables]) -> Tables:
 
 def tabulate(run: Run) -> Tables:
     """The tables of a run, as far as it got, from its records."""
-    return join([of_records(part, run.manifest) for part in run.records(proofs=False)])
-
-
-def read(run: Run) -> Tables:
-    """What `tabulate` gives, to eight decimals. It comes from the two files while their seal holds."""
-    return _sealed(run) or tabulate(run)
+    return join([of_records(part, run.spec) for part in run.records(proofs=False)])
 
 
 def write(run: Run) -> Tables:
     """Bring both files up to date, each whole or not at all. Any number of processes may do so at once."""
-    if tables := _sealed(run):
-        return tables
     while True:
-        size, source = run.size(), run.fingerprint()
+        withdrawals = run.withdrawals()
         tables = tabulate(run)
         if not tables.certificates:
             return tables
-        texts = as_csv(tables)
-        for name, text in zip(TABLES, texts, strict=True):
+        for name, text in zip(TABLES, as_csv(tables), strict=True):
             with whole_file(run.folder / name) as file:
                 file.write(text)
-        if run.size() == size:  # no record came meanwhile, so these are the tables of `source`
-            with whole_file(run.folder / _SEAL) as file:
-                file.write(_seal(source, texts))
-        # A shard that ended meanwhile may have written longer tables, which ours have just replaced.
-        shown = set(tables.certificates["idx"].tolist())
-        longer = [request for request in run.requests() if not shown.issuperset(request)]
-        if not (longer and any(map(run.done().issuperset, longer))):
+        if not run.overtaken(set(tables.certificates["idx"].tolist()), withdrawals):
             return tables
 
 
-def exist(run: Run) -> bool:
-    return any((run.folder / name).exists() for name in TABLES)
-
-
 def are_whole(run: Run, inputs: int) -> bool:
-    """Whether both files have the rows of this many inputs."""
-    panel = run.manifest.panel
+    """Whether both files have the rows of just this many inputs."""
+    panel = run.spec.panel
     each = len(panel.names), len(panel.ensembles) * panel.has_every_member
     paths = [run.folder / name for name in TABLES]
     return all(
-        path.exists() and path.read_bytes().count(b"\n") > inputs * count
+        path.exists() and len(path.read_bytes().splitlines()) == 1 + inputs * count
         for path, count in zip(paths, each, strict=True)
     )
-
-
-def discard(run: Run) -> None:
-    """Before records are added, so that no kill leaves tables that lack them."""
-    for name in (*TABLES, _SEAL):
-        (run.folder / name).unlink(missing_ok=True)
 
 
 def as_csv(tables: Tables) -> list[bytes]:
@@ -119,20 +86,6 @@ def round_down(radius: Floats, decimals: int = DECIMALS) -> Floats:
     return np.floor(radius * 10**decimals) / 10**decimals
 
 
-def _sealed(run: Run) -> Tables | None:
-    """The tables in the files, if this release wrote those very bytes from these very records."""
-    try:
-        seal, *texts = ((run.folder / name).read_bytes() for name in (_SEAL, *TABLES))
-    except FileNotFoundError:
-        return None
-    return Tables(*map(_parsed, texts)) if seal == _seal(run.fingerprint(), texts) else None
-
-
-def _seal(source: str, texts: list[bytes]) -> bytes:
-    digests = (hashlib.sha256(text).hexdigest() for text in texts)
-    return " ".join([certens.__version__, source, *digests]).encode() + b"\n"
-
-
 def _lines(table: Table) -> Iterator[str]:
     yield ",".join(table) + "\n"
     forms = {"f": f"%.{DECIMALS}f", "b": "%d"}
@@ -142,37 +95,27 @@ def _lines(table: Table) -> Iterator[str]:
         yield "".join(map(form.__mod__, zip(*cells, strict=True)))
 
 
-def _parsed(text: bytes) -> Table:
-    header, _, body = text.partition(b"\n")
-    if not body:
-        return {}
-    names = header.decode().split(",")
-    types = [(name, _TYPES.get(name.partition("_")[0], "float64")) for name in names]
-    rows = np.loadtxt(io.BytesIO(body), types, delimiter=",", ndmin=1)
-    return {name: rows[name] for name in names}
-
-
-def _certificates(records: Records, manifest: Manifest) -> Table:
+def _certificates(records: Records, spec: RunSpecification) -> Table:
     summary, found = records.summary, records.certificates
     columns = {
         "idx": summary.index[:, None],
         "label": records.label[:, None],
-        "classifier": np.array(manifest.panel.names),
+        "classifier": np.array(spec.panel.names),
         "predict": found.prediction,
         "correct": found.prediction == records.label[:, None],
         "samples": summary.samples[:, None],
         "radius_zeroth": round_down(found.zeroth),
         **{
             f"radius_{column_name(ball.name)}": round_down(found.radius[..., i])
-            for i, ball in enumerate(manifest.method.balls)
+            for i, ball in enumerate(spec.method.balls)
         },
         "top_probability": 1 - summary.misses / summary.samples[:, None],
     }
     return {name: np.broadcast_to(values, found.prediction.shape).ravel() for name, values in columns.items()}
 
 
-def _regimes(records: Records, manifest: Manifest) -> Table:
-    compared = radius_comparisons(records.certificates.radius, manifest.method, manifest.panel)
+def _regimes(records: Records, spec: RunSpecification) -> Table:
+    compared = radius_comparisons(records.certificates.radius, spec.method, spec.panel)
     parts = [
         {
             "idx": records.summary.index,
@@ -180,7 +123,7 @@ def _regimes(records: Records, manifest: Manifest) -> Table:
             **{column: getattr(found, column) for column in _REGIME_COLUMNS[2:]},
             **{f"compared_{column_name(threat)}": labels for threat, labels in compared[name].items()},
         }
-        for name, found in diagnoses(records.summary, manifest.method, manifest.panel).items()
+        for name, found in diagnoses(records.summary, spec.method, spec.panel).items()
     ]
     return _sorted(parts)
 

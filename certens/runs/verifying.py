@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,10 +12,12 @@ from certens.maths.bounds import Method, miss_bound
 from certens.maths.certificates import ABSTAIN
 from certens.maths.normal import quantile
 from certens.maths.witness import proven_radii
-from certens.runs import records, tables
-from certens.runs.manifest import Manifest
+from certens.runs import tables
+from certens.runs.coverage import Coverage
+from certens.runs.lines import is_intact
 from certens.runs.records import Records
-from certens.runs.store import TABLES, MalformedRecord, Run
+from certens.runs.specification import RunSpecification
+from certens.runs.store import TABLES, BadRecord, Run
 
 _ROUNDING = 1e-12  # relative: between two machines' libraries, and far below what the tables print
 
@@ -24,53 +27,58 @@ class Verdict:
     inputs: int
     radii: int
     faults: list[str]  # each names its row
+    coverage: Coverage | None = None  # unless the records cannot be told from another run's
 
 
 def verify(run: Run) -> Verdict:
     # The run may be growing, and its tables follow its records. So what they must hold is settled before
     # they are read, and what they may hold afterwards.
-    done = run.done()
-    complete = bool(done) and run.requested() <= done
+    try:
+        done = run.done()
+    except BadRecord as error:
+        return Verdict(0, 0, [str(error)])
+    coverage = Coverage(done, run.requests())
+    complete = coverage.is_complete
     written = {name: path.read_bytes() for name in TABLES if (path := run.folder / name).exists()}
     faults, parts, inputs, sound = list(_checksum_faults(run, done)), [], 0, True
     try:
         for part in run.records():
             inputs += len(part.label)
-            if miscounted := list(_count_faults(part, run.manifest)):
+            if miscounted := list(_count_faults(part, run.spec)):
                 sound, faults = False, faults + miscounted
             else:
-                faults += _radius_faults(part, run.manifest)
-                parts.append(tables.of_records(part, run.manifest))
-    except MalformedRecord as error:
+                faults += _radius_faults(part, run.spec)
+                parts.append(tables.of_records(part, run.spec))
+    except BadRecord as error:
         sound, faults = False, [*faults, str(error)]
     for name, expected in zip(TABLES, tables.as_csv(tables.join(parts)), strict=True) if sound else ():
         if name in written:
             faults += _table_faults(name, written[name], expected, complete)
         elif complete:
             faults.append(f"{name} is missing; certens status {run.folder} writes it")
-    return Verdict(inputs, inputs * len(run.manifest.panel.names) * len(run.manifest.balls), faults)
+    if coverage.unrequested:
+        faults.append("requests/ does not ask for every record, so others may have been left out")
+    return Verdict(inputs, inputs * len(run.spec.panel.names) * len(run.spec.balls), faults, coverage)
 
 
 def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
     for line in run.lines():
-        index = records.index_of(line)
         # A line that a crash cut short has no end, and its input is merely missing.
-        if index is not None and index not in done and line.endswith(b"}\n") and not records.is_intact(line):
-            yield f"idx {index}: its record was changed after it was written (the checksum differs)"
+        ends = re.fullmatch(rb'\{"idx":(\d+),.*\}\s+', line)
+        if ends and int(ends[1]) not in done and not is_intact(line):
+            yield f"idx {int(ends[1])}: its record was changed after it was written (the checksum differs)"
 
 
-def _count_faults(part: Records, manifest: Manifest) -> Iterator[str]:
+def _count_faults(part: Records, spec: RunSpecification) -> Iterator[str]:
     counts, totals = part.summary.counts, part.summary.counts.sum(-1)
-    wrong = (
-        (counts < 0).any(-1) | ~np.isin(totals, manifest.method.schedule.looks) | (totals != totals[:, :1])
-    )
-    wrong |= (part.summary.top < 0) | (part.summary.top >= manifest.classes)
+    wrong = (counts < 0).any(-1) | ~np.isin(totals, spec.method.schedule.looks) | (totals != totals[:, :1])
+    wrong |= (part.summary.top < 0) | (part.summary.top >= spec.classes)
     for i, k in np.argwhere(wrong):
-        yield f"idx {part.summary.index[i]}, {manifest.panel.names[k]}: its counts are no sample of this run"
+        yield f"idx {part.summary.index[i]}, {spec.panel.names[k]}: its counts are no sample of this run"
 
 
-def _radius_faults(part: Records, manifest: Manifest) -> list[str]:
-    summary, found, method = part.summary, part.certificates, manifest.method
+def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
+    summary, found, method = part.summary, part.certificates, spec.method
     proven = proven_radii(summary, method, found.witnesses, found.marches)
     answered = found.prediction != ABSTAIN
     checks = {
@@ -86,7 +94,7 @@ def _radius_faults(part: Records, manifest: Manifest) -> list[str]:
         found.zeroth, _zeroth(part, method), 1e-9, 1e-12
     )
     return [
-        f"idx {summary.index[i]}, {manifest.panel.names[k]}: {fault}"
+        f"idx {summary.index[i]}, {spec.panel.names[k]}: {fault}"
         for fault, failed in checks.items()
         for i, k in np.argwhere(failed)
     ]

@@ -20,7 +20,7 @@ class TrainSettings:
     """Train ResNets with Gaussian noise into the folder --out. The same command resumes."""
 
     data: str = setting("", "cifar10, imagenet, a folder of class folders, or an .npz with images and labels")
-    out: str = setting("", "the folder for the checkpoints and curve.csv")
+    out: str = setting("", "the folder for the checkpoints and curve.csv", free=True)
     sigma: float | None = setting(None, "deviation of the noise, for images in [0, 1]")
     members: int = setting(1, "how many models, each from a seed of its own")
     architecture: str | None = setting(
@@ -74,6 +74,14 @@ class TrainSettings:
             cifar_depth(str(self.architecture))
         elif self.architecture and self.width:
             raise InputError(f"{self.architecture} has a fixed width. Leave out --width.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSpecification:
+    """In `settings` every choice is made, and `data` and `validation` are hashes, so that files may move."""
+
+    settings: TrainSettings
+    classes: int  # how many
 
 
 def cifar_depth(architecture: str) -> int:

@@ -3,10 +3,9 @@
 import os
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,11 +15,11 @@ from certens.data import Dataset
 from certens.errors import InputError
 from certens.models import Normalization, read_checkpoint, save_checkpoint
 from certens.sampling.engine import choose_device
-from certens.storage import check_same
+from certens.storage.specification import check_same
 from certens.training.batches import Batches, Split, split
-from certens.training.folder import Folder, Row
+from certens.training.folder import Folder, Record, Row
 from certens.training.learner import Learner, new_model
-from certens.training.settings import TORCHVISION, TrainSettings
+from certens.training.settings import TORCHVISION, TrainSettings, TrainSpecification
 
 _LARGEST_SMALL_IMAGE = 128
 
@@ -34,17 +33,15 @@ def train(asked: TrainSettings, report: Callable[[Row], object] = lambda row: No
         raise InputError("certens train is one process on one device. Start it without torchrun.")
     folder, device = Folder(Path(asked.out).expanduser()), choose_device(asked.device, [])
     records, data = folder.records(asked.members), split(asked)
-    seeds = [asked.seed, *(record["settings"]["seed"] for record in records.values()), secrets.randbits(32)]
+    seeds = [asked.seed, *(record.spec.settings.seed for record in records.values()), secrets.randbits(32)]
     settings = _settled(asked, data, device, next(seed for seed in seeds if seed is not None))
-    identity = _identity(settings, data)
+    spec = _specify(settings, data)
     for record in records.values():
-        check_same(
-            f"The training in {folder.path}", record["settings"], identity, hashes=("data", "validation")
-        )
+        check_same(f"The training in {folder.path}", record.spec, spec)
     _introduce(settings, data, device)
 
     build = partial(new_model, settings, data.dataset.shape[0], data.dataset.class_count)
-    curves: list[list[Row]] = [records[j]["curve"] if j in records else [] for j in range(settings.members)]
+    curves: list[list[Row]] = [records[j].curve if j in records else [] for j in range(settings.members)]
     batches = None
     if records:  # the last attempt may have stopped between a checkpoint and the curve
         folder.write_curve([row for curve in curves for row in curve])
@@ -62,9 +59,7 @@ def train(asked: TrainSettings, report: Callable[[Row], object] = lambda row: No
         for epoch in range(len(curve) + 1, settings.epochs + 1):
             loss = _epoch(learner, batches, epoch, f"member{member}, epoch {epoch}/{settings.epochs}")
             curve.append({"member": member, "epoch": epoch, "loss": loss, **monitor()})
-            extra = learner.state() | {
-                "certens_train": {"member": member, "settings": identity, "curve": curve}
-            }
+            extra = learner.state() | Record(member, spec, curve).entry()
             save_checkpoint(
                 folder.checkpoint(member), learner.model, sigma=settings.sigma, epoch=epoch, extra=extra
             )
@@ -99,13 +94,11 @@ def _settled(asked: TrainSettings, data: Split, device: torch.device, seed: int)
     )
 
 
-def _identity(settings: TrainSettings, data: Split) -> dict[str, Any]:
-    """What a resumed training must share with its start. Files count by their content, and may move."""
-    return {name: value for name, value in asdict(settings).items() if name != "out"} | {
-        "data": data.dataset.fingerprint(),
-        "validation": data.validation.fingerprint() if isinstance(data.validation, Dataset) else None,
-        "classes": data.dataset.class_count,
-    }
+def _specify(settings: TrainSettings, data: Split) -> TrainSpecification:
+    """What a resumed training must share with its start. A class list counts by the labels that it gives."""
+    validation = data.validation.fingerprint() if isinstance(data.validation, Dataset) else None
+    by_content = replace(settings, data=data.dataset.fingerprint(), validation=validation, classes=None)
+    return TrainSpecification(settings=by_content, classes=data.dataset.class_count)
 
 
 def _introduce(settings: TrainSettings, data: Split, device: torch.device) -> None:

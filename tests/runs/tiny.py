@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from certens.cli import main
-from certens.runs.records import sealed
+from certens.runs.lines import sealed
 
 ROOT = Path(__file__).resolve().parents[2]
 MEMBERS = "tiny_models:linear@a.pt tiny_models:linear@b.pt"

@@ -1,0 +1,118 @@
+"""What makes two runs the same. `certens.storage.specification` stores and compares it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
+
+from certens.maths.bounds import Method
+from certens.maths.panel import Panel
+from certens.maths.stopping import Schedule
+from certens.maths.threats import Ball
+from certens.runs.probe import Scores
+from certens.runs.settings import PredictSettings, RunSettings, SharedSettings
+from certens.storage.specification import check_same
+
+S = TypeVar("S", bound=SharedSettings)
+
+# These only choose the images and labels, so any values will do that choose the same ones.
+_CHOOSE_THE_DATA = ("split", "classes")
+
+
+@dataclass(frozen=True)
+class Models:
+    """What the members compute. Their weights alone do not say: code gives those their meaning."""
+
+    sources: tuple[str, ...]
+    scores: tuple[Scores | None, ...] = field(  # None for a member that draws random numbers
+        metadata={"called": "scores: the models computed something else on the same inputs"}
+    )
+
+    def agree(self, other: "Models") -> bool:
+        return self.sources == other.sources and all(
+            ours.agree(theirs) if ours and theirs else ours is theirs
+            for ours, theirs in zip(self.scores, other.scores, strict=True)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specification:
+    """In `settings` every choice is made, and `checkpoints` and `data` are hashes, so that files may move."""
+
+    command: ClassVar[str]
+
+    settings: SharedSettings
+    classes: int
+    models: Models | None  # format 1 did not record them
+
+    def __post_init__(self) -> None:
+        for name in ("sigma", "seed", "precision", "device"):
+            if getattr(self.settings, name) is None:
+                raise ValueError(f"the settings lack {name}")
+        self.panel  # noqa: B018 (a damaged file fails here, and not later)
+
+    @cached_property
+    def panel(self) -> Panel:
+        return Panel.of(self.settings.weights or (), self.settings.consensus, self.settings.classifiers)
+
+    def check_same(self, given: Self, place: object) -> None:
+        """Other settings are named first, as they change much of the rest."""
+        check_settings(self.settings, given.settings, place)
+        given = replace(given, settings=self.settings)
+        if self.models and given.models and self.models.agree(given.models):
+            given = replace(given, models=self.models)
+        check_same(f"The run in {place}", self, given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSpecification(Specification):
+    command = "predict"
+
+    settings: PredictSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpecification(Specification):
+    """Also all that is needed to solve a run's tallies."""
+
+    command = "certify"
+
+    settings: RunSettings
+    subspaces: str  # a hash of the masks and bases
+    balls: tuple[Ball, ...]
+    schedule: Schedule = field(metadata={"called": "looks in its schedule"})
+    stopped_for_alpha: float | None = None  # if the inputs stopped early for another α than the settings'
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.method  # noqa: B018
+
+    @cached_property
+    def method(self) -> Method:
+        given = self.settings
+        if given.sigma is None or given.order is None:
+            raise ValueError("the settings lack the order")
+        return Method(
+            given.sigma, given.alpha, given.order, given.estimator, given.two_sided, self.schedule, self.balls
+        )
+
+    @property
+    def stops_early(self) -> bool:
+        return len(self.schedule.looks) > 1
+
+    @property
+    def decided_radii(self) -> list[float]:
+        """The targets, unless the inputs stopped for another α: at this one they may still be open."""
+        return [] if self.stopped_for_alpha else list(self.settings.radii or ())
+
+    def changed(self, **changes: Any) -> "RunSpecification":
+        settings = replace(self.settings, **changes)
+        stopped_for = self.stopped_for_alpha or self.settings.alpha
+        moved = self.stops_early and settings.alpha != stopped_for
+        return replace(self, settings=settings, stopped_for_alpha=stopped_for if moved else None)
+
+
+def check_settings(stored: S, given: S, place: object) -> None:
+    """Refuse settings that are not those of the run, or of a job that is queued for it."""
+    if given.data == stored.data:
+        given = replace(given, **{name: getattr(stored, name) for name in _CHOOSE_THE_DATA})
+    check_same(f"The run in {place}", stored, given)
