@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import NormalDist
 
@@ -10,6 +12,8 @@ import torch
 from scipy import stats
 
 import certens
+from certens.cli import politely
+from certens.maths.threats import resolve
 from certens.models import CifarResNet
 from tests.runs.tiny import MEMBERS, SOURCES, certify, command, refusal, stored, table
 from tests.runs.tiny import study as study
@@ -147,3 +151,20 @@ def test_a_real_process_ends_a_mistake_with_status_two_before_it_imports_torch()
     lines = ended.stderr.splitlines()
     assert ended.returncode == 2 and not any(line.endswith(" torch") for line in lines)
     assert len([line for line in lines if not line.startswith("import time")]) == 1
+
+
+def test_a_closed_pipe_ends_a_command_quietly_on_a_system_without_sigpipe(monkeypatch, capsys):
+    def closed():
+        raise BrokenPipeError
+
+    monkeypatch.delattr(signal, "SIGPIPE", raising=False)
+    assert politely(closed) == 141 and capsys.readouterr() == ("", "")
+
+
+def test_nine_hundred_threats_are_set_up_in_under_five_seconds():
+    threats = [f"l2:patch3@{top},{left}" for top in range(30) for left in range(30)]
+    start = time.process_time()
+    balls = list(resolve([*threats, "l1:patch4@0,0"], (3, 32, 32)))
+    assert time.process_time() - start < 5
+    inside = [ball.name for ball in balls if 903 in ball.inside]
+    assert inside == ["l2:patch3@0,0", "l2:patch3@0,1", "l2:patch3@1,0", "l2:patch3@1,1", "l1:patch4@0,0"]

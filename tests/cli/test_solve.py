@@ -57,9 +57,7 @@ def test_solving_again_adds_the_inputs_that_the_run_has_gained_and_their_gradien
 def test_a_run_that_stopped_early_keeps_its_schedule():
     certify("--limit 8 --radii 0.1 --n 4000")
     assert command("solve run --out solved --alpha 0.05") == 0
-    schedule, kept = (
-        json.loads(Path(f, "run.json").read_text())["settings"]["schedule"] for f in ("run", "solved")
-    )
+    schedule, kept = (json.loads(Path(f, "run.json").read_text())["schedule"] for f in ("run", "solved"))
     assert kept == schedule and any(int(row["samples"]) < 4000 for row in table("solved"))
     for row in table("solved"):
         n = int(row["samples"])

@@ -193,8 +193,10 @@ def test_a_record_of_the_wrong_shape_is_named(capsys, edit, idx):
     assert faults(capsys)[0].startswith(f"idx {idx}: its record")
 
 
-def test_claiming_a_smaller_alpha_fails(capsys):
+def test_claiming_a_smaller_alpha_fails_even_if_the_records_are_bound_to_it(capsys):
     manifest = json.loads(Path("run/run.json").read_text())
     manifest["settings"]["alpha"] /= 2
     Path("run/run.json").write_text(json.dumps(manifest))
+    assert "other settings" in faults(capsys)[0]
+    rewrite([record | {"specification": Run.open("run").manifest.digest} for record in stored()])
     assert any("not proved" in fault for fault in faults(capsys))

@@ -12,6 +12,7 @@ import certens
 from certens.certification.job import Job
 from certens.cli.flags import parse
 from certens.runs.settings import RunSettings
+from tests.runs.faults import faulty as faulty
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPT = ROOT / "scripts" / "certify.py"
@@ -53,7 +54,9 @@ def test_max_is_an_exclusive_index(script, tmp_path, skip, most, indices):
 
 
 @pytest.mark.parametrize(
-    "content", [HEADER + "0\t1\t1\t0.5\t1\t3\n", "0\t1\t1\t0.5\t1\t3", "\n" * 2000 + "x"], ids=range(3)
+    "content",
+    [HEADER + "0\t1\t1\t0.5\t1\t3\n", "0\t1\t1\t0.5\t1\t3", "\n" * 2000 + "x", "idx\tmine\n"],
+    ids=range(4),
 )
 def test_a_log_with_rows_is_never_overwritten(script, tmp_path, content):
     (tmp_path / "log").write_text(content)
@@ -67,18 +70,32 @@ def test_a_header_without_rows_is_replaced(script, tmp_path):
     assert len(rows_of(tmp_path / "log")) == 1
 
 
-def test_each_row_is_on_disk_before_the_next_is_sampled(script, tmp_path, monkeypatch):
-    outcomes, seen = Job.outcomes, []
+def test_each_row_is_on_disk_before_the_next_is_sampled(script, tmp_path, faulty):
+    seen = []
+    faulty.after_each = lambda: seen.append(len(rows_of(tmp_path / "log")))
+    assert script("--max", 3) == 0 and seen == [1, 2, 3]
 
-    def interrupted(*arguments, **keywords):
-        first = next(outcomes(*arguments, **keywords))
-        yield first
-        seen.extend([len(first.summary.index), len(rows_of(tmp_path / "log"))])
-        raise KeyboardInterrupt
 
-    monkeypatch.setattr(Job, "outcomes", interrupted)
-    assert script() == 130
-    assert seen[0] == seen[1] > 0
+@pytest.mark.parametrize("has_safer_form", [True, False])
+def test_the_rows_of_a_withdrawn_form_do_not_stand(script, tmp_path, faulty, has_safer_form):
+    faulty.fails_after, faulty.has_safer_form = 2, has_safer_form
+    assert script("--max", 3) == (0 if has_safer_form else 2)
+    rows = rows_of(tmp_path / "log")
+    assert [row["idx"] for row in rows] == (["0", "1", "2"] if has_safer_form else [])
+    assert all(float(row["radius"]) < 1 for row in rows)
+
+
+def test_of_two_jobs_on_one_log_the_slower_stops(script, tmp_path, monkeypatch, capsys):
+    certify = Job.certify
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(Job, "certify", certify)
+        assert script("--max", 2) == 0
+        certify(*arguments, **options)
+
+    monkeypatch.setattr(Job, "certify", overtaken)
+    assert script() == 2 and "Another program" in capsys.readouterr().err
+    assert [row["idx"] for row in rows_of(tmp_path / "log")] == ["0", "1"]
 
 
 def test_labels_that_the_model_lacks_are_refused_before_a_log_is_made(script, lab, tmp_path, capsys):

@@ -91,7 +91,15 @@ def test_a_run_that_stopped_early_is_exact_only_at_its_targets(make_run, figures
     assert bounds == [("0.25", ""), ("", "lower"), ("", "upper")]
     rows = figures(run, "--radii", 0, 0.25, 0.3, statistic=ACCURACY)
     assert [row["bound"] for row in rows] == ["lower", "", "lower"]
-    assert figures(run / "certificates.csv", statistic="average radius")[0]["bound"] == "lower"
+    assert figures(run / "certificates.csv", "--radii", 0, 0.25, 0.3, statistic=ACCURACY) == rows
+
+
+def test_a_lone_table_is_marked_as_a_bound_even_if_every_input_stopped_at_one_look(
+    make_run, figures, tmp_path
+):
+    run = make_run("one-look", "--radii", "0.1", "--limit", "1")
+    lone = shutil.copy(run / "certificates.csv", tmp_path)
+    assert {row["bound"] for row in figures(lone) if row["statistic"] != "abstained"} == {"lower"}
 
 
 def test_the_summary_of_certify_says_how_linf_is_scaled(make_run, capsys):
@@ -112,10 +120,30 @@ def test_every_plot_is_written_as_png_and_pdf(ensemble, report, tmp_path):
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_a_report_replaces_only_its_own_files_and_never_a_source(
+    ensemble, report, refusal, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plots, "plot_files", lambda _: {"accuracy.png": b"ours"})
+    (tmp_path / "accuracy.png").write_text("mine")
+    assert "accuracy.png was not written" in refusal("report", ensemble, "--out", tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+    (tmp_path / "accuracy.png").unlink()
+    report(ensemble, "--out", tmp_path)
+    assert report(ensemble, "--out", tmp_path, "--radii", 0.1) == (tmp_path / "report.md").read_text()
+    (tmp_path / "report.md").write_text("edited")
+    assert "has changed since" in refusal("report", ensemble, "--out", tmp_path)
+
+    log = tmp_path / "report.csv"
+    log.write_text("radius,correct\n0.5,1\n")
+    assert "is a source" in refusal("report", log, "--format", "csv", "--out", tmp_path)
+    assert log.read_text() == "radius,correct\n0.5,1\n"
+
+
 def test_a_tilde_that_no_shell_expanded_is_the_home_folder(ensemble, report, tmp_path, monkeypatch):
     shutil.copytree(ensemble, tmp_path / "home" / "run")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(plots, "save_plots", lambda *_: [])
+    monkeypatch.setattr(plots, "plot_files", lambda _: {})
     monkeypatch.chdir(tmp_path)
     assert report("~/run", "--out=~/paper") == (tmp_path / "home/paper/report.md").read_text()
 

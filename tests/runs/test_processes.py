@@ -13,6 +13,7 @@ import pytest
 
 import certens
 from certens.runs import runner, tables
+from certens.runs.predictions import Predictions
 from certens.runs.progress import Follower
 from tests.runs.tiny import (
     ONE_BY_ONE,
@@ -25,10 +26,34 @@ from tests.runs.tiny import (
     make_study,
     spawn,
     stored,
+    table,
     until,
 )
 
 pytestmark = pytest.mark.usefixtures("study")
+PREDICT = f"predict {SOURCES} {ONE_BY_ONE}"
+
+KILLED_WHILE_DRAWING = """
+import io, os, signal, sys
+from tqdm import tqdm
+from certens.console import progress_bar
+
+class Deadly(io.StringIO):
+    def write(self, text):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def draw(bar, file):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        bar(total=1, file=file).close()
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+tqdm.monitor_interval = 0
+for bar in (tqdm, progress_bar):  # the locks are made before the forks, and so are inherited
+    bar(total=1, file=io.StringIO()).close()
+print(draw(progress_bar, Deadly()), draw(progress_bar, io.StringIO()), draw(tqdm, io.StringIO()))
+"""
 
 
 def finish(process):
@@ -93,7 +118,7 @@ def test_a_large_run_stops_without_reading_its_records(monkeypatch):
 
     certify("--limit 2")
     monkeypatch.setattr(runner, "_QUICK_TABLES", 100)
-    monkeypatch.setattr(runner, "_sample", interrupt)
+    monkeypatch.setattr(runner.Certifying, "_sample", interrupt)
     monkeypatch.setattr(tables, "tabulate", None)
     assert certify("--limit 4") == 128 + signal.SIGINT
 
@@ -121,3 +146,53 @@ def test_two_ranks_of_torchrun_give_the_certificates_of_one_process():
     assert len(list(Path("run/tallies").iterdir())) == 2 and len(stored()) == 6
     certify("--limit 6", "whole")
     assert_same_tables("run", "whole")
+
+
+def test_a_process_killed_while_it_draws_our_bar_stalls_no_bar_of_its_siblings():
+    ended = subprocess.run([sys.executable, "-c", KILLED_WHILE_DRAWING], capture_output=True, text=True)
+    assert ended.stdout.split() == [str(-signal.SIGKILL), "0", "0"], ended.stderr
+
+
+def assert_predictions_are_whole(limit):
+    assert command(f"{PREDICT} --out a.csv --limit {limit}") == 0
+    seed = Predictions.open("a.csv.run").spec.settings.seed
+    command(f"{PREDICT} --out whole.csv --limit {limit} --seed {seed}")
+    assert table(".", "a.csv") == table(".", "whole.csv") and len(table(".", "a.csv")) == limit
+
+
+def test_kills_lose_and_double_no_prediction():
+    chance, seen = random.Random(0), []
+    for _ in range(12):
+        process = spawn(f"{PREDICT} --out a.csv --limit {len(seen) + 2}")
+        until(lambda: len(stored("a.csv.run")) > len(seen) or not process.is_alive())  # noqa: B023
+        time.sleep(chance.uniform(0, 0.01))
+        process.kill()
+        assert finish(process) in (0, -signal.SIGKILL)
+        assert stored("a.csv.run")[: len(seen)] == seen
+        seen = stored("a.csv.run")
+        if Path("a.csv").exists():
+            assert len(table(".", "a.csv")) == len(seen)
+    assert_predictions_are_whole(26)
+    assert sorted(record["idx"] for record in stored("a.csv.run")) == list(range(26))
+
+
+@pytest.mark.parametrize("shards", [["0/2", "1/2"], ["0/1", "0/1"]])
+def test_two_processes_share_one_file_of_predictions(shards):
+    barrier = forks().Barrier(2)
+    started = [
+        spawn(f"{PREDICT} --out a.csv --limit 8 --shard {shard}", f"log{i}", barrier)
+        for i, shard in enumerate(shards)
+    ]
+    assert [finish(process) for process in started] == [0, 0]
+    shared = table(".", "a.csv")
+    assert_predictions_are_whole(8)
+    assert table(".", "a.csv") == shared
+
+
+def test_a_full_disk_loses_no_prediction():
+    command(f"{PREDICT} --out a.csv --limit 1")
+    assert finish(spawn(f"{PREDICT} --out a.csv --limit 20", largest_file=1500)) == 2
+    assert "certens: Cannot write a.csv.run/tallies" in Path("log").read_text()
+    assert 2 < len(stored("a.csv.run")) < 20
+    assert_predictions_are_whole(20)
+    assert len(stored("a.csv.run")) == 20

@@ -45,7 +45,7 @@ def test_a_limit_beyond_the_data_takes_all_of_it_and_completes(capsys):
     assert certify("--skip 15 --limit 1000") == 0
     assert "only 3 inputs" in capsys.readouterr().err
     assert indices() == [0, 15, 30]
-    assert Run.open("run").requested() == {0, 15, 30}
+    assert Run.open("run").requests() == [range(0, 45, 15)]
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,9 @@ def test_status_gives_what_is_done_what_is_missing_and_the_time_left(capsys):
     shutil.copy("run/tallies/edited.jsonl", "run/tallies/second.jsonl")
     capsys.readouterr()
     assert command("status run") == 0
-    done, missing, left = capsys.readouterr().out.splitlines()
+    done, missing, left, forms = capsys.readouterr().out.splitlines()
     assert done.endswith("2 of 6 inputs") and missing.endswith("4: idx 1, 2, 4, 5")
+    assert forms.endswith(f"{', '.join(stored()[0]['forms'])}: 2 inputs")
     assert "about 0:30:00" in left  # four inputs of 15 minutes, in two processes
     for path in Run.open("run").files():
         os.utime(path, (0, 0))
@@ -188,16 +189,18 @@ def test_status_gives_what_is_done_what_is_missing_and_the_time_left(capsys):
 def test_a_run_from_a_newer_version_or_a_damaged_one_is_refused(capsys, text):
     certify("--limit 1")
     manifest, _ = json.loads(Path("run/run.json").read_text()), capsys.readouterr()
-    Path("run/run.json").write_text(json.dumps({"format": 2}))
+    Path("run/run.json").write_text(json.dumps({"format": 3}))
     assert "Upgrade certens" in refusal(capsys, command(text))
     del manifest["settings"]["seed"]
     Path("run/run.json").write_text(json.dumps(manifest))
     assert "damaged" in refusal(capsys, command(text))
 
 
-def test_a_folder_with_someone_elses_table_is_left_alone(capsys):
-    Path("run").mkdir()
-    Path("run/certificates.csv").write_text("mine")
-    assert "no run.json" in refusal(capsys, command(f"certify {MEMBERS} --data data.npz --out run"))
-    assert contents() == {Path("run/certificates.csv"): b"mine"}
+@pytest.mark.parametrize("name", ["certificates.csv", "regimes.csv", "gradients/0.npy", "run.json"])
+def test_a_folder_with_someone_elses_file_is_left_alone(capsys, name):
+    path = Path("run", name)
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    assert "run.json" in refusal(capsys, command(f"certify {MEMBERS} --data data.npz --out run"))
+    assert contents() == {path: b"mine"}
     assert "no run in" in refusal(capsys, command("status nowhere"))

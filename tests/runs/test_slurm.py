@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from certens.runs.settings import RunSettings, minutes
+from certens.runs import submissions
+from certens.runs.settings import ClusterSettings, RunSettings, minutes
 from certens.runs.task import Task
 from tests.runs.tiny import (
     ONE_BY_ONE,
@@ -102,9 +103,52 @@ def test_the_plain_script_requeues_before_its_time_limit_and_finishes(slurm):
 
 
 def test_a_job_with_two_gpus_has_a_process_for_each(slurm):
-    assert command(f"submit {SOURCES} --out run --limit 5 --partition gpu --gpus 2 --wait") == 0
+    assert command(f"submit {SOURCES} --out run --limit 5 --seed 0 --partition gpu --gpus 2 --wait") == 0
     assert [record["idx"] for record in stored()] in ([0, 2, 4, 1, 3], [1, 3, 0, 2, 4])
     assert indices() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("option", ["gpus=2", "gres=gpu:2"])
+def test_gpus_that_are_asked_of_sbatch_itself_get_a_process_each(slurm, option):
+    assert command(f"submit {ANY_DEVICE} --out run --limit 4 --partition gpu --sbatch hold {option}") == 0
+    (job,) = queue()
+    assert "NumTasks=2 " in ask(f"scontrol show job {job}")
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ("gpus=4", 4),
+        ("gpus-per-node=a100:3", 3),
+        ("gpus-per-task=1", 1),
+        ("gres=gpu", 1),
+        ("gres=gpu:a100", 1),
+        ("gres=tmp:10,gpu:a100:2", 2),
+        ("gres=tmp:10 qos=long", 0),
+    ],
+)
+def test_gpus_are_counted_as_sbatch_counts_them(options, count):
+    settings = ClusterSettings(checkpoints=["a.pt"], data="data.npz", out="run", sbatch=options.split())
+    assert settings.gpus_in_options() == count
+
+
+def test_int8_asks_for_no_gpu_even_on_a_partition_that_has_some(slurm):
+    assert command(f"submit {ANY_DEVICE} --out run --partition gpu --precision int8 --sbatch hold") == 0
+    (job,) = submissions.live_jobs(Path("run"))
+    assert job.settings["device"] == "cpu" and "gpu" not in queue("%b")[0]
+
+
+def test_a_preempted_job_keeps_its_inputs_and_is_waited_for(slurm, monkeypatch, capsys):
+    text = f"submit {SOURCES} --out run --limit 2 --sbatch hold"
+    command(text)
+    states, real = iter(["PREEMPTED"] * 2 + ["PENDING", "CANCELLED"]), submissions.ask
+
+    def preempted(*arguments):
+        return [[name, job, next(states)] for name, job, _ in real(*arguments)]
+
+    monkeypatch.setattr(submissions, "ask", preempted)
+    assert command(f"{text} --wait") == 1
+    assert "is CANCELLED" in capsys.readouterr().err and len(queue()) == 1
 
 
 def test_submitting_again_leaves_queued_inputs_to_their_jobs(slurm, capsys):
@@ -187,6 +231,9 @@ def test_a_mistake_is_found_before_anything_is_queued(slurm, capsys, flags, name
         ("--account 'a\nb'", "line breaks"),
         ("--sbatch 'a b=c'", "NAME=VALUE"),
         ("--sbatch array=1-4", "itself"),
+        ("--sbatch gpus=2 --gpus 1", "Leave out one"),
+        ("--sbatch gpus-per-task=2", "--gpus N"),
+        ("--precision int8 --device cuda", "only on a CPU"),
     ],
 )
 def test_bad_cluster_settings_are_refused_without_a_cluster(monkeypatch, capsys, study, flags, named):

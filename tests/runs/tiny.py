@@ -4,6 +4,8 @@ import csv
 import json
 import multiprocessing
 import os
+import random
+import secrets
 import shlex
 import signal
 import sys
@@ -45,7 +47,7 @@ def held():
     \"\"\"Waits, once an input is saved, for as long as the file `hold` exists.\"\"\"
     import glob
     def wait(*_):
-        while os.path.exists("hold") and any(map(os.path.getsize, glob.glob("run/tallies/*"))):
+        while os.path.exists("hold") and any(map(os.path.getsize, glob.glob("*run/tallies/*"))):
             time.sleep(0.05)
     model = linear()
     model.register_forward_pre_hook(wait)
@@ -55,8 +57,7 @@ def held():
 
 def make_study(inputs=40):
     """Two similar linear classifiers of 3×2×2 images, which the first one labels."""
-    random = np.random.default_rng(0)
-    images = random.integers(256, size=(inputs, 3, 2, 2), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(inputs, 3, 2, 2), dtype=np.uint8)
     base = np.random.default_rng(1).normal(size=(2, 3, 12))
     for name, weight in {"a": base[0], "b": base[0] + 0.3 * base[1]}.items():
         weight = torch.tensor(weight, dtype=torch.float32)
@@ -69,6 +70,7 @@ def make_study(inputs=40):
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)  # so that no near tie is luck
     make_study()
     return tmp_path
 
@@ -163,6 +165,7 @@ def _child(folder, text, log, barrier, largest_file):
     import resource
 
     os.chdir(folder)
+    secrets.randbits = random.Random(log).getrandbits  # a seed of its own, and the same one each time
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out deaf to it
     with open(log, "w", buffering=1) as sys.stderr:
         sys.stdout = sys.stderr

@@ -1,8 +1,12 @@
 import csv
 import itertools
+import random
+import secrets
 import shlex
+import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +38,7 @@ TINY = {
 @pytest.fixture(autouse=True)
 def in_a_folder_with_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
     shapes.save(Path("data.npz"), 52, seed=0)
 
 
@@ -107,6 +112,25 @@ def test_a_finished_training_is_kept_and_changed_settings_are_refused(capsys):
         assert train(**{"data": "moved.npz", name: value}) == 2
         assert name in capsys.readouterr().err
     assert files() == before
+
+
+def test_every_setting_but_the_folder_is_stored_and_an_unknown_one_is_refused(capsys):
+    train(epochs=1)
+    content = read_checkpoint("out/member-0.pth.tar")
+    settings = content["certens_train"]["settings"]
+    assert settings.keys() == {field.name for field in fields(TrainSettings)} - {"out"}
+    settings["colour"] = "pink"
+    torch.save(content, "out/member-0.pth.tar")
+    assert train(epochs=1) == 2 and "colour" in capsys.readouterr().err
+
+
+def test_a_training_of_format_one_goes_on(capsys):
+    """certens 0.2.0 wrote the fixture, and was stopped after the first of its two epochs."""
+    shutil.copytree(Path(__file__).parents[1] / "runs/fixtures/format1-training", "out")
+    (first,) = read_checkpoint("out/member-0.pth.tar")["certens_train"]["curve"]
+    assert train(width=2) == 2 and "width=1 and not 2" in capsys.readouterr().err
+    assert train(width=1) == 0
+    assert [row["epoch"] for row in curve()] == ["1", "2"] and float(curve()[0]["loss"]) == first["loss"]
 
 
 @pytest.mark.parametrize("name", ["member-0.pth.tar", "member-1.pth.tar", "curve.csv"])
