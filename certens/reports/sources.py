@@ -18,7 +18,7 @@ from certens.reports.logs import read_log
 from certens.runs.coverage import Coverage
 from certens.runs.specification import RunSpecification
 from certens.runs.store import TABLES, Run
-from certens.runs.tables import Tables, tabulate
+from certens.runs.tables import Tables, read
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -139,7 +139,7 @@ def _read(path: Path, name: str) -> Source:
 
 def _read_run(folder: Path, name: str) -> Source:
     run = Run.with_records(folder)
-    source = from_run(name, run.spec, tabulate(run))
+    source = from_run(name, run.spec, read(run))
     coverage = Coverage(set(source.index.tolist()), run.requests())
     notes = [str(coverage), f"Its α is {run.spec.settings.alpha:g}."]
     notes += [f"An audit withdrew member{each.member} as {each.form}." for each in run.withdrawals()]

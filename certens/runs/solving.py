@@ -51,7 +51,7 @@ def solve_again(run: Run, spec: RunSpecification, out: str) -> Run:
         return new
     append = new.appender()
     new.discard_tables()
-    source = replace(run, manifest=replace(run.manifest, spec=spec))  # reads only what the new order uses
+    source = Run(run.folder, replace(run.manifest, spec=spec))  # reads only what the new order uses
     for part in source.records(skip=done):
         for index in part.summary.index if spec.settings.keep_gradients else ():
             gradient = run.gradient_path(index).read_bytes()

@@ -24,7 +24,8 @@ from certens.storage import saving, write_once
 from certens.storage.specification import damaged
 
 TABLES = ("certificates.csv", "regimes.csv")
-_OUR_NAMES = (*TABLES, "tallies", "gradients", "withdrawn", "models.json")
+SEAL = "tables.seal"
+_OUR_NAMES = (*TABLES, SEAL, "tallies", "gradients", "withdrawn", "models.json")
 _COUNTS_AT_ONCE = 2**20
 
 Append = Callable[[Iterable[tuple[Head, dict[str, Any]]]], None]  # each record's head, and its other fields
@@ -240,7 +241,7 @@ class Run(Store[RunSpecification]):
         return any((self.folder / name).exists() for name in TABLES)
 
     def discard_tables(self) -> None:
-        for name in TABLES:
+        for name in (*TABLES, SEAL):
             (self.folder / name).unlink(missing_ok=True)
 
     def _decode(self, lines: list[tuple[Head, bytes]], proofs: bool) -> Records:

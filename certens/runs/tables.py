@@ -1,5 +1,7 @@
 """`certificates.csv` and `regimes.csv`: a run's records, for people and their scripts."""
 
+import hashlib
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import certens
 from certens.maths.normal import Floats
 from certens.maths.panel import diagnoses, radius_comparisons
 from certens.maths.threats import column_name
 from certens.runs.records import Records
 from certens.runs.specification import RunSpecification
-from certens.runs.store import TABLES, Run
+from certens.runs.store import SEAL, TABLES, Run
 from certens.storage import whole_file
 
 Table = dict[str, NDArray[Any]]  # by column, sorted by idx
@@ -28,6 +31,11 @@ _REGIME_COLUMNS = (
     "best_member_gap",
     "worst_member_gap",
 )
+_TYPES = {  # by the first word of a column's name; the others hold floats
+    **dict.fromkeys(("idx", "label", "predict", "samples"), "int64"),
+    **dict.fromkeys(("correct", "confirmed"), "bool"),
+    **dict.fromkeys(("classifier", "ensemble", "regime", "agreement", "compared"), "object"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,16 +59,27 @@ def tabulate(run: Run) -> Tables:
     return join([of_records(part, run.spec) for part in run.records(proofs=False)])
 
 
+def read(run: Run) -> Tables:
+    """What `tabulate` gives, to eight decimals. While their seal holds, the files give it far sooner."""
+    return _sealed(run) or tabulate(run)
+
+
 def write(run: Run) -> Tables:
     """Bring both files up to date, each whole or not at all. Any number of processes may do so at once."""
+    if tables := _sealed(run):
+        return tables
     while True:
-        withdrawals = run.withdrawals()
+        withdrawals, size, source = run.withdrawals(), run.size(), _source(run)
         tables = tabulate(run)
         if not tables.certificates:
             return tables
-        for name, text in zip(TABLES, as_csv(tables), strict=True):
+        texts = as_csv(tables)
+        for name, text in zip(TABLES, texts, strict=True):
             with whole_file(run.folder / name) as file:
                 file.write(text)
+        if run.size() == size:  # no record came meanwhile, so these are the tables of `source`
+            with whole_file(run.folder / SEAL) as file:
+                file.write(_seal(source, texts))
         if not run.overtaken(set(tables.certificates["idx"].tolist()), withdrawals):
             return tables
 
@@ -84,6 +103,38 @@ def as_csv(tables: Tables) -> list[bytes]:
 
 def round_down(radius: Floats, decimals: int = DECIMALS) -> Floats:
     return np.floor(radius * 10**decimals) / 10**decimals
+
+
+def _sealed(run: Run) -> Tables | None:
+    """The tables in the files, if this release wrote those very bytes from these very records."""
+    try:
+        seal, *texts = ((run.folder / name).read_bytes() for name in (SEAL, *TABLES))
+    except FileNotFoundError:
+        return None
+    return Tables(*map(_parsed, texts)) if seal == _seal(_source(run), texts) else None
+
+
+def _source(run: Run) -> str:
+    """A SHA-256 of all that the tables are made from."""
+    digest = hashlib.sha256(f"{run.manifest.digest} {run.withdrawals()}".encode())
+    for path in run.files():
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _seal(source: str, texts: list[bytes]) -> bytes:
+    digests = (hashlib.sha256(text).hexdigest() for text in texts)
+    return " ".join([certens.__version__, source, *digests]).encode() + b"\n"
+
+
+def _parsed(text: bytes) -> Table:
+    header, _, body = text.partition(b"\n")
+    if not body:
+        return {}
+    types = {name: _TYPES.get(name.partition("_")[0], "float64") for name in header.decode().split(",")}
+    rows = np.loadtxt(io.StringIO(body.decode()), list(types.items()), delimiter=",", ndmin=1)
+    return {name: rows[name].astype(str if kind == "object" else kind) for name, kind in types.items()}
 
 
 def _lines(table: Table) -> Iterator[str]:

@@ -1,9 +1,12 @@
-"""The tables follow the records, and nothing else."""
+"""Sealed tables stand in for the records, and no others do."""
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from certens.runs import tables
+from certens.runs.store import Run
 from tests.runs.tiny import certify, command, contents, rewrite, stored
 
 pytestmark = pytest.mark.usefixtures("study")
@@ -13,6 +16,11 @@ def report(capsys):
     capsys.readouterr()
     assert command("report run --format csv") == 0
     return capsys.readouterr().out
+
+
+def from_the_records(capsys):
+    Path("run/tables.seal").unlink()
+    return report(capsys)
 
 
 def edit_a_table():
@@ -28,11 +36,33 @@ def lose_a_record():
     rewrite(stored()[1:])
 
 
-def test_a_complete_run_is_resumed_to_the_same_summary_and_files(capsys):
+@pytest.mark.parametrize(
+    "flags", ["--threats l1 l2:red --consensus 1", "--radii 0.1", "--classifiers member1 --limit 1"]
+)
+def test_the_files_read_back_as_the_records_tabulate(monkeypatch, flags):
+    certify(f"--limit 5 {flags}")
+    expected = tables.tabulate(Run.open("run"))
+    monkeypatch.setattr(Run, "records", None)
+    for found, table in zip(
+        vars(tables.read(Run.open("run"))).values(), vars(expected).values(), strict=True
+    ):
+        assert list(found) == list(table)
+        for name, column in table.items():
+            assert found[name].dtype.kind == column.dtype.kind
+            if name.endswith(("gap", "probability")):
+                assert found[name] == pytest.approx(column, abs=5e-9)
+            else:
+                assert np.array_equal(found[name], column)
+
+
+def test_a_complete_run_is_reported_and_resumed_without_decoding_a_record(monkeypatch, capsys):
     certify("--limit 5")
     summary, before = capsys.readouterr().out, contents()
-    assert certify("--limit 5") == 0 and capsys.readouterr().out == summary
-    assert contents() == before
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "records", None)
+        assert certify("--limit 5") == 0 and capsys.readouterr().out == summary
+        found = report(capsys)
+    assert contents() == before and found == from_the_records(capsys)
 
 
 @pytest.mark.parametrize("edit", [edit_a_table, edit_a_record, lose_a_record])
@@ -40,7 +70,13 @@ def test_a_report_follows_the_records_after_any_edit(capsys, edit):
     certify("--limit 5")
     before = report(capsys)
     edit()
-    assert (report(capsys) == before) == (edit is edit_a_table)
+    after = report(capsys)
+    assert after == from_the_records(capsys) and (after == before) == (edit is edit_a_table)
+
+
+def test_a_name_of_any_length_reads_back_whole():
+    name = "an_ensemble_with_a_long_name"
+    assert tables._parsed(f"idx,classifier\n0,{name}\n".encode())["classifier"].tolist() == [name]
 
 
 def test_the_same_command_mends_an_edited_table():
@@ -49,6 +85,21 @@ def test_the_same_command_mends_an_edited_table():
     edit_a_table()
     assert contents() != before
     assert certify("--limit 5") == 0 and contents() == before
+
+
+def test_tables_get_no_seal_if_a_record_comes_while_they_are_made(monkeypatch):
+    certify("--limit 3", "longer")
+    certify("--limit 2")
+    run, tabulate = Run.open("run"), tables.tabulate
+
+    def overtaken(run):
+        Path("run/tallies/late.jsonl").write_bytes(b"".join(Run.open("longer").lines()))
+        return tabulate(run)
+
+    run.discard_tables()
+    monkeypatch.setattr(tables, "tabulate", overtaken)
+    tables.write(run)
+    assert not Path("run/tables.seal").exists()
 
 
 def test_verify_and_report_say_which_inputs_a_run_covers(capsys):

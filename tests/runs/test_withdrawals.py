@@ -16,6 +16,7 @@ from tests.runs.tiny import (
     assert_same_tables,
     certify,
     command,
+    contents,
     indices,
     refusal,
     stored,
@@ -89,6 +90,7 @@ def test_the_same_form_of_another_member_and_another_form_of_this_one_stand(faul
 
 def test_tables_that_a_withdrawal_overtakes_do_not_stay(faulty, monkeypatch):
     certify("--limit 2")
+    Run.open("run").discard_tables()
     tabulate = tables.tabulate
 
     def overtaken(run):
@@ -99,6 +101,19 @@ def test_tables_that_a_withdrawal_overtakes_do_not_stay(faulty, monkeypatch):
     monkeypatch.setattr(tables, "tabulate", overtaken)
     tables.write(Run.open("run"))
     assert not Run.open("run").has_tables()
+
+
+def test_sealed_tables_that_outlive_a_withdrawal_are_not_believed(faulty, capsys):
+    certify("--limit 2")
+    faulty.is_sound = True
+    certify("--limit 3")
+    before = contents()
+    Run.open("run").withdraw(WITHDRAWAL)
+    for path, content in before.items():
+        path.write_bytes(content)
+    assert command("report run") == 0 and "1 of 3" in capsys.readouterr().out
+    assert command("verify run") == 1
+    assert command("status run") == command("verify run") == 0 and indices() == [2]
 
 
 def test_solving_again_hands_on_the_forms_and_their_withdrawal(faulty):
