@@ -138,10 +138,8 @@ class Attempt(ABC, Generic[S, J, R]):
         self._saved()
 
     def _withdraw(self, fault: Fault) -> None:
-        withdrawal = Withdrawal(fault.member, fault.form, fault.reason)
-        self.store.withdraw(withdrawal)
+        self.store.withdraw(Withdrawal(fault.member, fault.form, fault.reason))
         self._append = None
-        note(f"An audit withdrew {withdrawal}\nEvery input that ran so is sampled again, by its own shard.")
 
 
 def _device(settings: S) -> str | None:

@@ -65,14 +65,16 @@ class _Log:
 
     def withdraw(self, fault: Fault) -> None:
         """Take back every row."""
-        cause = f"An audit withdrew the form {fault.form}: {fault.reason}"
-        if self._size > len(HEADER):
-            if not self._path.is_file() or self._has_changed():
-                raise InputError(f"{cause}\nThe rows in {self._path} are void, and cannot be taken back.")
-            self._file.truncate(len(HEADER))
-            os.fsync(self._file.fileno())
-            self._size = len(HEADER)
-        note(f"{cause}\nThe log starts again.")
+        if self._size == len(HEADER):
+            return
+        if not self._path.is_file() or self._has_changed():
+            raise InputError(
+                f"An audit withdrew the form {fault.form}: {fault.reason}.\n"
+                f"The rows in {self._path} are void, and cannot be taken back."
+            )
+        self._file.truncate(len(HEADER))
+        os.fsync(self._file.fileno())
+        self._size = len(HEADER)
 
     def _has_changed(self) -> bool:
         return self._path.is_file() and self._path.stat().st_size != self._size

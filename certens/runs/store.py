@@ -44,8 +44,12 @@ class Withdrawal:
     reason: str
 
     def voids(self, forms: Sequence[str] | None) -> bool:
-        """A record that does not say its forms may have used this one."""
-        return not forms or forms[self.member] == self.form
+        """Whether a record that ran in these forms is void. One that names none may have used any."""
+        if not forms or self.form == "single":
+            return True
+        if self.form == "plain":  # the model itself fails on a batch, and so may any faster form of it
+            return forms[self.member] != "single"
+        return forms[self.member] == self.form
 
     def __str__(self) -> str:
         return f"member{self.member} as {self.form}: {' '.join(self.reason.split())}"

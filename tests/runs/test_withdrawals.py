@@ -84,8 +84,14 @@ def test_the_same_form_of_another_member_and_another_form_of_this_one_stand(faul
     certify("--limit 2")
     run = Run.open("run")
     run.withdraw(Withdrawal(1, "fused", "it differs"))
-    run.withdraw(Withdrawal(0, "plain", "it differs"))
+    run.withdraw(Withdrawal(0, "folded", "it differs"))
     assert run.done() == {0, 1}
+
+
+@pytest.mark.parametrize(("failed", "standing"), [("plain", ["single"]), ("single", [])])
+def test_a_model_that_fails_as_it_is_takes_its_faster_forms_with_it(failed, standing):
+    withdrawal = Withdrawal(0, failed, "it mixes its batch")
+    assert [form for form in ("fused", "plain", "single") if not withdrawal.voids([form])] == standing
 
 
 def test_tables_that_a_withdrawal_overtakes_do_not_stay(faulty, monkeypatch):
