@@ -114,7 +114,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    stored, result = Run.open(args.run).manifest.settings, certens.load_run(args.run)
+    stored, result = vars(Run.open(args.run).spec.settings), certens.load_run(args.run)
     dataset = open_dataset(args.data)
     examples = torch.stack(list(dataset.images(range(min(13, len(dataset))))))
     model = certens.load_model(args.checkpoint, images=examples).eval().requires_grad_(False)

@@ -1,6 +1,5 @@
 """Sealed tables stand in for the records, and no others do."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -37,12 +36,6 @@ def lose_a_record():
     rewrite(stored()[1:])
 
 
-def edit_the_manifest():
-    manifest = json.loads(Path("run/run.json").read_text())
-    manifest["settings"]["weights"] = [1.0, 0.0]
-    Path("run/run.json").write_text(json.dumps(manifest))
-
-
 @pytest.mark.parametrize(
     "flags", ["--threats l1 l2:red --consensus 1", "--radii 0.1", "--classifiers member1 --limit 1"]
 )
@@ -72,13 +65,18 @@ def test_a_complete_run_is_reported_and_resumed_without_decoding_a_record(monkey
     assert contents() == before and found == from_the_records(capsys)
 
 
-@pytest.mark.parametrize("edit", [edit_a_table, edit_a_record, lose_a_record, edit_the_manifest])
+@pytest.mark.parametrize("edit", [edit_a_table, edit_a_record, lose_a_record])
 def test_a_report_follows_the_records_after_any_edit(capsys, edit):
     certify("--limit 5")
     before = report(capsys)
     edit()
     after = report(capsys)
     assert after == from_the_records(capsys) and (after == before) == (edit is edit_a_table)
+
+
+def test_a_name_of_any_length_reads_back_whole():
+    name = "an_ensemble_with_a_long_name"
+    assert tables._parsed(f"idx,classifier\n0,{name}\n".encode())["classifier"].tolist() == [name]
 
 
 def test_the_same_command_mends_an_edited_table():
@@ -98,7 +96,30 @@ def test_tables_get_no_seal_if_a_record_comes_while_they_are_made(monkeypatch):
         Path("run/tallies/late.jsonl").write_bytes(b"".join(Run.open("longer").lines()))
         return tabulate(run)
 
-    tables.discard(run)
+    run.discard_tables()
     monkeypatch.setattr(tables, "tabulate", overtaken)
     tables.write(run)
     assert not Path("run/tables.seal").exists()
+
+
+def test_verify_and_report_say_which_inputs_a_run_covers(capsys):
+    for flags in ("--limit 2", "--limit 4", "--skip 5 --limit 3"):
+        certify(flags)
+    for name in ("verify", "report"):
+        capsys.readouterr()
+        assert command(f"{name} run") == 0
+        assert "It covers idx 0 to 3 and 0 to 10 in steps of 5." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("request_", "status"), [("12-every-1", 0), ("1-every-1", 1), ("nothing", 1)])
+def test_a_selection_of_the_records_is_called_incomplete(capsys, request_, status):
+    certify("--limit 12")
+    rewrite([record for record in stored() if record["idx"] % 3 == 0])
+    for path in Path("run").glob("*.csv"):
+        path.unlink()
+    Path("run/requests/12-every-1").rename(f"run/requests/{request_}")
+    capsys.readouterr()
+    assert command("verify run") == status and "incomplete" in capsys.readouterr().out
+    assert command("report run") == 0 and "incomplete" in capsys.readouterr().out
+    assert ("4, incomplete" if status else "4 of 12") in report(capsys)
+    assert certify("--limit 12") == command("verify run") == 0
