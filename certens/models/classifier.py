@@ -1,62 +1,31 @@
-"""A network together with its normalisation, so that σ and radii are in units of images in [0, 1]."""
+"""A network with all that comes between it and the noise, so that σ and radii are in the inputs' units."""
 
 import hashlib
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.nn import functional
 
-from certens.errors import InputError
+from certens.models.normalization import Normalization
+from certens.models.scores import as_scores
 
 
 @dataclass(frozen=True)
-class Normalization:
-    """`(image - mean) / std`, with one value for each channel or one for all."""
+class Preprocessing:
+    """How a model wants a photograph scaled and cropped. That makes the input, so it precedes the noise."""
 
-    name: str
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
-        object.__setattr__(self, "std", tuple(map(float, self.std)))
-        finite = all(map(math.isfinite, self.mean + self.std))
-        if not (finite and len(self.mean) == len(self.std) > 0 and min(self.std) > 0):
-            raise InputError(
-                "A normalisation needs a finite mean and a positive deviation for each channel, "
-                f"not {self.mean} and {self.std}."
-            )
-
-    @staticmethod
-    def named(name: "str | Normalization") -> "Normalization":
-        """One of `NORMALIZATIONS`, with "centre" in either spelling. A `Normalization` passes through."""
-        if isinstance(name, Normalization):
-            return name
-        try:
-            return NORMALIZATIONS[str(name).lower().replace("centre", "center").replace("_", "-")]
-        except KeyError:
-            raise InputError(f"Unknown normalisation {name!r}. Use {', '.join(NORMALIZATIONS)}.") from None
-
-    def center_only(self) -> "Normalization":
-        """The same mean, and no scaling."""
-        return Normalization(f"{self.name}-center", self.mean, (1.0,) * len(self.std))
-
-
-_STANDARD = (
-    Normalization("cifar10", (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
-    Normalization("cifar100", (0.5070, 0.4865, 0.4409), (0.2673, 0.2564, 0.2761)),
-    Normalization("imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-)
-NORMALIZATIONS = {
-    each.name: each
-    for each in (*_STANDARD, *map(Normalization.center_only, _STANDARD), Normalization("none", (0,), (1,)))
-}
+    description: str
+    transform: Callable[[Any], Tensor] = field(compare=False)  # a PIL image to uint8 (3, height, width)
 
 
 class Classifier(nn.Module):
-    """Images in [0, 1], (batch, channels, height, width), to class scores: normalisation, then `network`.
+    """Images in [0, 1], (batch, channels, height, width), to class scores (batch, classes).
+
+    They pass through `denoiser`, are resized to `size` with `interpolation`, are normalised, and go to
+    `network`. With `takes_images=False` the inputs may have any range, and with no normalisation any shape.
 
     `sigma` is the training noise, where it is known. `notes` is what a user should be told about the model.
     """
@@ -70,23 +39,62 @@ class Classifier(nn.Module):
         network: nn.Module,
         normalization: Normalization | str,
         *,
+        denoiser: nn.Module | None = None,
+        size: int | tuple[int, int] | None = None,
+        interpolation: str = "bicubic",
+        preprocessing: Preprocessing | None = None,
+        takes_images: bool = True,
         architecture: str | None = None,
+        source: str | None = None,
         sigma: float | None = None,
         notes: Iterable[str] = (),
     ) -> None:
         super().__init__()
+        self.denoiser = denoiser
         self.network = network
         self.normalization = Normalization.named(normalization)
+        self.size = (size, size) if isinstance(size, int) else size
+        self.interpolation = interpolation
+        self.preprocessing = preprocessing
+        self.takes_images = takes_images
         self.architecture = architecture or str(getattr(network, "architecture", type(network).__name__))
         self.sigma = sigma
         self.notes = list(notes)
-        # Skipping the identity lets a network that is not normalised take inputs of any shape.
-        self._normalizes = any(self.normalization.mean) or set(self.normalization.std) != {1.0}
+        self._source = source or self.architecture
+        self._normalizes = not self.normalization.is_identity
         self.register_buffer("mean", torch.tensor(self.normalization.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(self.normalization.std).view(-1, 1, 1))
 
+    @property
+    def source(self) -> str:
+        """What the model is, apart from its weights and wherever its files lie."""
+        text = self._source
+        if self.size is not None:
+            text += f" at {self.size[0]}x{self.size[1]}, {self.interpolation}"
+        if self.denoiser is not None:
+            text += f", denoised by {getattr(self.denoiser, 'source', type(self.denoiser).__name__)}"
+        return text
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.std if self._normalizes else images)
+        return self.classify(images if self.denoiser is None else self.denoiser(images))
+
+    def classify(self, images: Tensor) -> Tensor:
+        """All that follows the denoiser."""
+        if self.size is not None:
+            images = _resized(images, self.size, self.interpolation)
+        if self._normalizes:
+            images = (images - self.mean) / self.std
+        return as_scores(self.network(images))
+
+
+@fx.wrap
+def _resized(images: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
+    if images.shape[2:] == tuple(size):
+        return images
+    # Antialiasing gives Pillow's filters, which models are trained with. It has no half-precision kernels.
+    wide = images.to(torch.promote_types(images.dtype, torch.float32))
+    smooth = interpolation != "nearest"
+    return functional.interpolate(wide, size, mode=interpolation, antialias=smooth).to(images.dtype)
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -1,126 +1,199 @@
-"""From a path or a factory to a classifier that takes images in [0, 1]."""
+"""From a file, a factory or a published model's name to a classifier."""
 
-import math
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from certens.errors import InputError
-from certens.models import weights
-from certens.models.checkpoints import read_checkpoint
-from certens.models.classifier import Classifier, Normalization
-from certens.models.detection import detect_normalization
-from certens.models.factories import call_factory, split_source
-from certens.models.families import ANCHOR, NEEDS_FACTORY, Recognized, recognize
+from certens.models import hub, stored, weights
+from certens.models.checkpoints import SAVE_WEIGHTS, read_checkpoint
+from certens.models.classifier import Classifier
+from certens.models.denoisers import Denoiser, FactoryDenoiser
+from certens.models.diffusion import DiffusionDenoiser, load_diffusion
+from certens.models.evidence import Choice, choose_normalization
+from certens.models.factories import Factory
+from certens.models.normalization import NONE, Normalization
+from certens.models.pretrained import load_pretrained
+from certens.models.resnets import load_resnet
+from certens.models.scores import check_scores
 
-_Choice = tuple[Normalization, str]  # a normalisation, and the reason for it
+Source = str | os.PathLike[str]
 
 
 def load_model(
-    source: str | os.PathLike[str], *, normalize: str | Normalization = "auto", images: Tensor | None = None
+    source: Source,
+    *,
+    normalize: str | Normalization | tuple[Any, Any] = "auto",
+    denoiser: Source | nn.Module | None = None,
+    layout: str | None = None,
+    images: Tensor | None = None,
 ) -> Classifier:
-    """A classifier of images in [0, 1], on the CPU and in evaluation mode. Its `notes` say what was chosen.
+    """A classifier, on the CPU and in evaluation mode. Its `notes` say what was chosen, and why.
 
-    `source` is a checkpoint of a CIFAR or torchvision ResNet, whose tensors decide the architecture, or a
-    factory `package.module:function`, to which `@FILE` adds weights. No code in a file is ever run.
+    `source` is a ResNet's checkpoint, `timm:NAME`, `hf:OWNER/NAME`, the folder of such a model, or a factory:
+    `package.module:function` or `file.py:function`, with any `(arguments)`, and `@FILE` for weights. No code
+    in a checkpoint or on a hub is ever run.
 
-    With `normalize="auto"` the normalisation is the one that the file records. Failing that, it is read from
-    a ResNet's first batch norm, and a factory's model gets none. `images`, a clean float batch in [0, 1],
-    is checked against the network and adds evidence. Torch's global random state is left as it was.
+    `normalize` is a name, the text `MEAN/STD` or a pair. With "auto" it is what the model's files store, or
+    else what a ResNet's batch norms show; a factory's model gets none. `layout` is likewise for the parts of
+    a ResNet that have no weights. `denoiser` is a module, or a source for `load_denoiser`. `images`, a clean
+    float batch, is checked against the model and adds evidence. Torch's global random state stays as it was.
     """
-    asked = None if normalize == "auto" else (Normalization.named(normalize), "as asked")
+    asked = None if normalize == "auto" else Normalization.named(normalize)
     if images is not None:
-        _check_images(images)
-    factory, path = split_source(source)
+        _check_batch(images)
+    if hub.is_published(source):
+        with _about(source):
+            model = load_pretrained(hub.fetch(source, "transformers"), asked)
+    else:
+        model = _from_weights(source, asked, layout, images)
+    model.cpu().eval()
+    if denoiser is not None:
+        _add_denoiser(model, denoiser if isinstance(denoiser, nn.Module) else load_denoiser(denoiser))
+    if images is not None:
+        with _about(source):
+            _try_on(model, images)
+    return model
+
+
+def load_denoiser(source: Source) -> Denoiser:
+    """A diffusers model, as `hf:OWNER/NAME` or its folder, or a factory. Several members can share it."""
+    if hub.is_published(source):
+        with _about(source):
+            return load_diffusion(hub.fetch(source, "diffusers"))
+    factory = Factory.parse(source)
+    if factory is None:
+        raise InputError(
+            f"{source} is no denoiser. Give hf:OWNER/NAME, a diffusers model's folder, or a factory.\n"
+            "For a file of weights, name the function that builds their network: package.module:function@FILE."
+        )
+    checkpoint = {} if factory.weights is None else read_checkpoint(factory.weights)
+    with _about(source):
+        state, unused = _state(checkpoint, required=factory.weights is not None)
+        denoiser = FactoryDenoiser(factory, state).eval()
+    denoiser.notes += _unused_note(unused)
+    return denoiser
+
+
+def _from_weights(
+    source: Source, asked: Normalization | None, layout: str | None, images: Tensor | None
+) -> Classifier:
+    factory = Factory.parse(source)
+    path = source if factory is None else factory.weights
     checkpoint = {} if path is None else read_checkpoint(path)
-    try:
-        state = weights.find_state(checkpoint)
-        if path is not None and not state:
-            raise InputError("It holds no weights. Save them with torch.save(model.state_dict(), path).")
-        choice = asked or _recorded_normalization(checkpoint)
-        model = _resnet(state, choice, images) if factory is None else _built(factory, state, choice, images)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error.__cause__
-    sigma = checkpoint.get("sigma")
-    if isinstance(sigma, int | float) and math.isfinite(sigma) and sigma >= 0:
-        model.sigma = float(sigma)
+    with _about(source):
+        state, unused = _state(checkpoint, required=path is not None)
+        given = None
+        if asked:
+            given = asked, "as asked"
+        elif recorded := stored.recorded_normalization(checkpoint):
+            given = recorded, "recorded in the checkpoint"
+        listed = None if given else stored.listed_normalization(checkpoint)
+        if factory is None:
+            if images is not None:
+                _check_range(images)  # before they serve as evidence
+            state, of_training = weights.without_training(state)
+            model = load_resnet(state, given=given, listed=listed, layout=layout, images=images)
+        else:
+            built = factory.network()
+            state, of_training = weights.without_training(state, weights.names(built))
+            model = _around(built, factory, state, given, listed, images)
+    model.notes += _unused_note([*unused, *of_training])
+    if (sigma := stored.recorded_sigma(checkpoint)) is not None:
+        model.sigma = sigma
     return model
 
 
-def _resnet(state: weights.State, choice: _Choice | None, images: Tensor | None) -> Classifier:
-    unwrapped = weights.under_prefix(state, ANCHOR)
-    if unwrapped is None:
-        raise InputError(
-            f"Not a CIFAR or torchvision ResNet: it starts with {next(iter(state))}.\n{NEEDS_FACTORY}"
-        )
-    found = recognize(unwrapped.state)
-    remarks = [] if images is None else _suitability(found, images)
-    choice = choice or _stored(unwrapped)
-    if choice is None and found.channels != 3:
-        choice = Normalization.named("none"), "no constants are usual for images that are not RGB"
-    normalization, reason = choice or detect_normalization(
-        found.network, found.normalization, found.image_size, images
+def _around(
+    built: nn.Module,
+    factory: Factory,
+    state: weights.State,
+    choice: Choice | None,
+    listed: Normalization | None,
+    images: Tensor | None,
+) -> Classifier:
+    """The classifier of a factory's module. If that is one already, its settings stand."""
+    own = built if isinstance(built, Classifier) else Classifier(built, NONE, takes_images=False)
+    own.cpu().eval()
+    layer = weights.give(own.network, state) if state else None
+    if choice:
+        normalization, reason = choice
+    elif layer:
+        normalization, reason = layer, "saved with the weights"
+    elif own is built:
+        normalization, reason = own.normalization, "the factory's own"
+    elif listed and not listed.is_identity:
+        # The module may apply these constants itself.
+        references = [images] if images is not None and images.ndim == 4 else []
+        normalization, reason = choose_normalization([built], [listed, NONE], references, "saved in the file")
+    else:
+        normalization, reason = NONE, "a factory's model gets its inputs as they are unless --normalize is given"
+    return Classifier(
+        own.network,
+        normalization,
+        denoiser=own.denoiser,
+        size=own.size,
+        interpolation=own.interpolation,
+        preprocessing=own.preprocessing,
+        takes_images=own.takes_images or not normalization.is_identity,
+        architecture=factory.name,
+        sigma=own.sigma,
+        notes=[
+            f"{type(own.network).__name__}, built by {factory.name}.",
+            f"Normalisation {normalization.name}: {reason}.",
+        ],
     )
-    if len(normalization.mean) not in (1, found.channels):
-        raise InputError(
-            f"The normalisation {normalization.name} is for {len(normalization.mean)} channels, "
-            f"but the network takes {found.channels}."
-        )
-    notes = [f"{found.description}.", f"Normalisation {normalization.name}: {reason}.", *remarks]
-    return Classifier(found.network, normalization, architecture=found.architecture, notes=notes).eval()
 
 
-def _built(factory: str, state: weights.State, choice: _Choice | None, images: Tensor | None) -> Classifier:
-    built = call_factory(factory)
-    network, own, sigma = built, None, None
-    if isinstance(built, Classifier):
-        network, own, sigma = built.network, (built.normalization, "the factory's own"), built.sigma
-    if state:
-        # No other tensor's name can end in the longest.
-        anchor = max(weights.names(network), key=len, default="")
-        unwrapped = weights.under_prefix(state, anchor) or weights.Weights(state, None)
-        weights.fill(network, unwrapped.state, assign=False)
-        choice = choice or _stored(unwrapped)
-    default = (
-        Normalization.named("none"),
-        "a factory's model gets images in [0, 1] unless --normalize is given",
-    )
-    normalization, reason = choice or own or default
-    notes = [
-        f"{type(network).__name__}, built by {factory}.",
-        f"Normalisation {normalization.name}: {reason}.",
-    ]
-    model = Classifier(network, normalization, architecture=factory, sigma=sigma, notes=notes).cpu().eval()
-    if images is not None:
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                model(images[:2].to("cpu", torch.float32, copy=True))
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise InputError(f"It cannot take inputs of shape {tuple(images.shape[1:])}: {error}") from error
-    return model
+def _add_denoiser(model: Classifier, denoiser: nn.Module) -> None:
+    if model.denoiser is not None:
+        raise InputError("The factory's model has a denoiser already. Leave out --denoiser.")
+    model.denoiser = denoiser
+    model.notes.append(f"Denoised by {getattr(denoiser, 'source', type(denoiser).__name__)}.")
+    if isinstance(denoiser, Denoiser):
+        model.notes += denoiser.notes
+    if isinstance(denoiser, DiffusionDenoiser):
+        model.takes_images = True
+        model.preprocessing = denoiser.preprocessing()
 
 
-def _recorded_normalization(checkpoint: dict[str, Any]) -> _Choice | None:
-    record = checkpoint.get("normalization")
-    if not isinstance(record, dict) or record.keys() != {"name", "mean", "std"}:
-        return None
+def _try_on(model: Classifier, images: Tensor) -> None:
+    """The denoiser is left out, since it waits for σ."""
+    if model.takes_images:
+        _check_range(images)
+    dtype = next((each.dtype for each in model.network.parameters() if each.is_floating_point()), torch.float32)
     try:
-        return Normalization(**record), "recorded in the checkpoint"
-    except (TypeError, ValueError):
-        raise InputError("The normalisation that it records is damaged. Name one with --normalize.") from None
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            check_scores(model.classify, images[:2].to("cpu", dtype))
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        raise InputError(f"It cannot take inputs of shape {tuple(images.shape[1:])}: {error}") from error
 
 
-def _stored(unwrapped: weights.Weights) -> _Choice | None:
-    return (unwrapped.normalization, "saved with the weights") if unwrapped.normalization else None
+def _state(checkpoint: dict[str, Any], *, required: bool) -> tuple[weights.State, list[str]]:
+    state, unused = weights.find_state(checkpoint)
+    if required and not state:
+        raise InputError(f"It holds no weights. {SAVE_WEIGHTS}")
+    return state, unused
 
 
-def _check_images(images: Tensor) -> None:
+def _unused_note(names: Sequence[str]) -> list[str]:
+    return [f"In the file, and not used: {', '.join(names)}."] if names else []
+
+
+def _check_batch(images: Tensor) -> None:
     if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim > 1 and images.numel()):
         raise InputError("`images` must be a float tensor with a batch of images. See certens.data.to_float.")
     if not images.isfinite().all():
         raise InputError("The images have values that are not finite. Mend or drop those images.")
+
+
+def _check_range(images: Tensor) -> None:
     low, high = map(float, images.detach().aminmax())
     if low < Classifier.input_range[0] - 1e-3 or high > Classifier.input_range[1] + 1e-3:
         raise InputError(
@@ -129,15 +202,10 @@ def _check_images(images: Tensor) -> None:
         )
 
 
-def _suitability(found: Recognized, images: Tensor) -> list[str]:
-    """Refuse images that the network cannot take, and remark on a size far from its family's."""
-    if images.ndim != 4 or images.shape[1] != found.channels:
-        raise InputError(
-            f"It takes images of shape ({found.channels}, height, width), not {tuple(images.shape[1:])}. "
-            "Use the data that it was trained for, with channels first."
-        )
-    height, width = images.shape[2:]
-    if (min(height, width) > 128) if found.image_size <= 32 else (max(height, width) < 64):
-        usual = found.image_size
-        return [f"It is usually trained on {usual}×{usual} images, and these are {height}×{width}."]
-    return []
+@contextmanager
+def _about(source: Source) -> Iterator[None]:
+    """Put the source's name before any message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error.__cause__

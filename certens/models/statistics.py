@@ -1,6 +1,6 @@
-"""What a network's first batch norm remembers of its training inputs.
+"""What a network's batch norms remember of its training inputs.
 
-The layers before it are linear, so after training with noise σ each channel's running variance is
+The layers before the first are linear, so after training with noise σ each channel's running variance is
 
     contrast · (its variance on clean images) + σ² · (its variance on unit noise).
 
@@ -38,9 +38,7 @@ class Fit:
 
 def fit_statistics(model: nn.Module, images: Tensor) -> Fit | None:
     """Compare the model's first batch norm with what it gets from `images`. None if it remembers nothing."""
-    most = min(_MAX_IMAGES, max(_MAX_VALUES // images[0].numel(), 2))
-    images = images[:: -(-len(images) // most)].float().cpu()
-    noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    images, noise = _few_with_noise(images, _MAX_IMAGES)
     seen = _first_batch_norm(model, images), _first_batch_norm(model, images + _PROBE_NOISE * noise)
     if seen[0] is None or seen[1] is None:
         return None
@@ -66,12 +64,43 @@ def fit_statistics(model: nn.Module, images: Tensor) -> Fit | None:
     )
 
 
+def later_misfit(model: nn.Module, images: Tensor, sigma: float) -> float:
+    """How far all batch norms but the first are from their running statistics, on `images` under noise.
+
+    It is the root mean square of the variances' log ratios and of the means' differences, in deviations, and
+    0 if they remember nothing. The model must be on the CPU and in evaluation mode.
+    """
+    squares = []
+
+    def compare(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        assert isinstance(layer, nn.BatchNorm2d)
+        if layer.running_var is None or layer.running_mean is None or bool((layer.running_var == 1).all()):
+            return
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+        remembered = layer.running_var + layer.eps
+        errors = ((variance + layer.eps) / remembered).log() ** 2 + (mean - layer.running_mean) ** 2 / remembered
+        squares.append(errors[remembered > 1e-4 * remembered.max()].mean())
+
+    images, noise = _few_with_noise(images, _MAX_IMAGES // 4)
+    layers = [each for each in model.modules() if isinstance(each, nn.BatchNorm2d)]
+    hooks = [layer.register_forward_pre_hook(compare) for layer in layers]
+    try:
+        with torch.no_grad():
+            model((images + sigma * noise).to(next(model.parameters(), images)))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return float(torch.stack(squares[1:]).mean().sqrt().nan_to_num(1e9, 1e9)) if squares[1:] else 0.0
+
+
 def noise_warning(model: nn.Module, images: Tensor, sigma: float) -> str | None:
     """A message if the model was evidently trained with far less noise than `sigma`, and otherwise None.
 
     The evidence is the σ that its checkpoint records, or else its first batch norm on `images`, a clean
     float batch as the model takes it. The model and the global random state are left as they were.
     """
+    if isinstance(model, Classifier) and model.denoiser is not None:
+        return None
     recorded = model.sigma if isinstance(model, Classifier) else None
     if recorded is not None:
         most, evidence = recorded, f"It was trained with noise of σ = {recorded:g}"
@@ -86,7 +115,7 @@ def noise_warning(model: nn.Module, images: Tensor, sigma: float) -> str | None:
         return None
     return (
         f"{evidence}, far less than σ = {sigma:g}. The certificates will be valid, but expect wrong "
-        "predictions and abstentions: lower σ, or use a model trained at this one."
+        "predictions and abstentions: lower σ, add a denoiser, or use a model trained at this one."
     )
 
 
@@ -109,6 +138,13 @@ def natural_images(size: int) -> Tensor:
     fields = torch.fft.irfft2(spectrum, (size, size), norm="ortho")
     images = torch.einsum("nkhw,kc->nchw", fields, colours)
     return images - images.mean((0, 2, 3), keepdim=True) + torch.tensor([0.49, 0.47, 0.43]).view(3, 1, 1)
+
+
+def _few_with_noise(images: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """An even sample of the images, fewer if they are large, and seeded unit noise of its shape."""
+    most = max(min(most, _MAX_VALUES * most // _MAX_IMAGES // images[0].numel()), 2)
+    images = images[:: -(-len(images) // most)].detach().float().cpu()
+    return images, torch.randn(images.shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 class _Reached(Exception):

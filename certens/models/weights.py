@@ -1,7 +1,7 @@
 """Finding a network's tensors in whatever a training script wrapped round them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from certens.errors import InputError
-from certens.models.classifier import NORMALIZATIONS, Normalization
+from certens.models.normalization import Normalization
+from certens.models.stored import layer_normalization
 
 State = dict[str, Tensor]
 
@@ -17,8 +18,8 @@ _USUAL_ENTRIES = ("state_dict", "model_state_dict", "model_state", "model", "net
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _COUNTERS = {"num_batches_tracked", "n_averaged", "total_ops", "total_params"}
 _MAX_VALUES = 2**32
-_MEAN = re.compile(r"(.*[._])?(means?|mu)")
-_STD = re.compile(r"(.*[._])?(stds?|sds?|sigma)")
+# A loss's class weights and a metric's totals, which a Lightning module holds beside its network.
+_OF_TRAINING = re.compile(r"(\w+_)?(loss|criterion|metrics?|acc|accuracy)(_\w+)?\.[\w.]+|class_weights?")
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,33 @@ class Weights:
     normalization: Normalization | None
 
 
-def find_state(checkpoint: Mapping[Any, Any], levels: int = 3) -> State:
-    """The state dict in a checkpoint, without the names that parallel and compiled wrappers add."""
-    nested = {key: value for key, value in checkpoint.items() if isinstance(value, Mapping) and levels}
-    for key in _USUAL_ENTRIES:
-        if key in nested and (state := find_state(nested[key], levels - 1)):
-            return state
-    own = {key: value for key, value in checkpoint.items() if isinstance(key, str) and torch.is_tensor(value)}
-    if any("." in key or key == "weight" for key in own) or (own and len(own) == len(checkpoint)):
-        return {_unwrapped(key): value for key, value in own.items() if not _is_counter(key)}
-    found = {
-        key: state
-        for key, value in nested.items()
-        if "param_groups" not in value and (state := find_state(value, levels - 1))
-    }
-    if len(found) > 1:
-        raise InputError(f"It holds several sets of weights ({_some(found)}). Save the one to certify alone.")
-    return next(iter(found.values()), {})
+def find_state(checkpoint: Mapping[Any, Any]) -> tuple[State, list[str]]:
+    """The state dict in a checkpoint, and the names of any others in it.
+
+    The names that parallel and compiled wrappers add to a tensor's are removed.
+    """
+    found = dict(_states(checkpoint, (), levels=3))
+    paths = list(found)
+    level = 0
+    while len(paths) > 1:
+        entries = {path[level] if level < len(path) else None for path in paths}
+        usual = [entry for entry in (*_USUAL_ENTRIES, None) if entry in entries]
+        if not usual and len(entries) > 1:
+            raise InputError(f"It holds several sets of weights ({_some(entries)}). Save one of them alone.")
+        if usual:
+            paths = [path for path in paths if (path[level] if level < len(path) else None) == usual[0]]
+        level += 1
+    if not paths:
+        return {}, []
+    others = [path for path in found if path != paths[0] and _is_network(found[path])]
+    return found[paths[0]], [".".join(path) or "the top level" for path in others]
+
+
+def without_training(state: State, wanted: Iterable[str] = ()) -> tuple[State, list[str]]:
+    """The tensors apart from those of losses and metrics, and the names of these. `wanted` ones stay."""
+    keep = tuple(wanted)
+    dropped = [key for key in state if _OF_TRAINING.fullmatch(key) and not key.endswith(keep)]
+    return {key: value for key, value in state.items() if key not in dropped}, dropped
 
 
 def under_prefix(state: State, anchor: str) -> Weights | None:
@@ -66,7 +77,21 @@ def under_prefix(state: State, anchor: str) -> Weights | None:
     if not all(key in inner and torch.equal(inner[key], each[key]) for each in copies for key in each):
         raise InputError(f"It holds several networks ({_some(prefixes)}). Save each in a file of its own.")
     outer = {key: value for key, value in state.items() if not key.startswith(tuple(prefixes))}
-    return Weights(inner, _normalization_layer(outer))
+    normalization, others = layer_normalization(outer)
+    if others:
+        raise InputError(
+            f"It holds more than one network's weights ({_some(others)}). "
+            "Name a factory for the whole model: package.module:function@FILE."
+        )
+    return Weights(inner, normalization)
+
+
+def give(network: nn.Module, state: State) -> Normalization | None:
+    """Fill a network from its tensors, under any prefix. Returns the normalisation saved beside them."""
+    anchor = max(names(network), key=len, default="")  # no other tensor's name can end in the longest
+    unwrapped = under_prefix(state, anchor) or Weights(state, None)
+    fill(network, unwrapped.state, assign=False)
+    return unwrapped.normalization
 
 
 def fill(network: nn.Module, state: State, *, assign: bool) -> None:
@@ -100,25 +125,20 @@ def _converted(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.detach().to(dtype).contiguous()
 
 
-def _normalization_layer(state: State) -> Normalization | None:
-    means, stds = (
-        {tuple(value.flatten().tolist()) for key, value in state.items() if kind.fullmatch(key)}
-        for kind in (_MEAN, _STD)
-    )
-    others = [key for key in state if not (_MEAN.fullmatch(key) or _STD.fullmatch(key))]
-    if others or len(means) > 1 or len(stds) > len(means):
-        raise InputError(
-            f"It holds more than one network's weights ({_some(others or state)}). "
-            "Name a factory for the whole model: package.module:function@FILE."
-        )
-    if not means:
-        return None
-    mean = means.pop()
-    stored = Normalization("custom", mean, stds.pop() if stds else (1.0,) * len(mean))
-    for known in NORMALIZATIONS.values():
-        if torch.tensor([known.mean, known.std]).equal(torch.tensor([stored.mean, stored.std])):
-            return known
-    return stored
+def _states(
+    entries: Mapping[Any, Any], path: tuple[str, ...], levels: int
+) -> Iterator[tuple[tuple[str, ...], State]]:
+    """Every state dict among the entries, at any level, with the keys that lead to it."""
+    own = {key: value for key, value in entries.items() if isinstance(key, str) and torch.is_tensor(value)}
+    if _is_network(own) or (own and len(own) == len(entries)):
+        yield path, {_unwrapped(key): value for key, value in own.items() if not _is_counter(key)}
+    for key, value in entries.items():
+        if levels and isinstance(value, Mapping) and "param_groups" not in value:
+            yield from _states(value, (*path, str(key)), levels - 1)
+
+
+def _is_network(state: State) -> bool:
+    return any("." in key or key == "weight" for key in state)
 
 
 def _unwrapped(key: str) -> str:
