@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
+from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -19,6 +20,38 @@ _FIRST = ("data", "out", "sigma")
 
 class _Verbatim(yaml.SafeLoader):
     """Leaves a number as it is written, for its setting's type to read: `account: 2024_17` is a name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        names = [key.value.replace("-", "_") for key in keys]
+        for position, key in enumerate(keys):
+            if names[position] in names[:position]:
+                raise _mistake(key, f"sets {key.value} a second time. Keep one of the two.")
+        return super().construct_mapping(node, deep)
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Any:
+        """YAML reads `[0,25, 0,5]` as four numbers."""
+        neighbours = list(pairwise(node.value))
+        tight = [
+            (left, right) for left, right in neighbours if right.start_mark.index == left.end_mark.index + 1
+        ]
+        for left, right in tight:
+            whole = all(isinstance(each.value, str) and each.value.isdecimal() for each in (left, right))
+            if whole and (left.value == "0" or len(tight) < len(neighbours)):
+                raise _mistake(
+                    left,
+                    f"has {left.value},{right.value}, which could be one number or two. "
+                    f"Write {left.value}.{right.value}, or put a space after the comma.",
+                )
+        return super().construct_sequence(node, deep)
+
+
+class _Mistake(Exception):
+    """Is no ValueError, which jsonargparse would catch and reword."""
+
+
+def _mistake(node: yaml.Node, what: str) -> _Mistake:
+    return _Mistake(f"Line {node.start_mark.line + 1} of the config file {what}")
 
 
 def _load(text: str) -> Any:
@@ -56,6 +89,8 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
     try:
         found, rest = early.parse_known_args(arguments)
         given = parser.parse_args([*(f"--config={path}" for path in found.config), *rest])
+    except _Mistake as mistake:
+        raise InputError(str(mistake)) from None
     except argparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())}\nSee certens {command} --help.") from None
     for name in (field.name for field in declared if field.type is bool):

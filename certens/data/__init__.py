@@ -1,4 +1,4 @@
-"""Labelled images, from arrays, CIFAR-10, ImageNet and folders."""
+"""Labelled inputs, from arrays, folders, torchvision's data sets and the user's own."""
 
 from certens.data.dataset import Dataset, to_float
 from certens.data.sources import open_dataset

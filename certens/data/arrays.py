@@ -1,4 +1,4 @@
-"""Images held in memory, and the .npz files that they come from."""
+"""Inputs held in memory, and the .npz and .pt files that they come from."""
 
 import zipfile
 import zlib
@@ -8,17 +8,23 @@ from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 
 from certens.data.dataset import Dataset
+from certens.data.pairs import columns
 from certens.errors import InputError
+from certens.models.pickles import read_pickle
 
 _MAX_BYTES = 64 * 2**30
-_HOW = "Write it with numpy.savez(path, images=..., labels=...)."
+_SIGNED_WITHIN = 13  # inputs
+_ROUNDING = 1e-3
+_HOW = "Write it with numpy.savez(path, images=..., labels=...), or inputs=... for what is no image."
+_HOW_TORCH = "Save two tensors, with torch.save({'images': ..., 'labels': ...}, path)."
 
 
 class ArrayDataset(Dataset):
-    """`images` of shape (N, channels, height, width), or (N, features)."""
+    """`images` of shape (N, channels, height, width), or other inputs of shape (N, ...)."""
 
     def __init__(self, name: str, images: NDArray[Any], labels: ArrayLike) -> None:
         super().__init__(name, labels, images.shape[1:])
@@ -28,29 +34,61 @@ class ArrayDataset(Dataset):
         return (self._images[index] for index in indices)
 
     def _content(self) -> Iterator[bytes]:
-        yield self._images.dtype.str.encode()
-        yield from (image.tobytes() for image in self._images)
+        # Floats count by their first seven digits, so a file and its float32 copy are the same data.
+        dtype = np.dtype(np.float32) if self._images.dtype.kind == "f" else self._images.dtype
+        yield dtype.str.encode()
+        yield from (image.astype(dtype, copy=False).tobytes() for image in self._images)
 
 
 def open_npz(path: Path) -> ArrayDataset:
-    """The `images` and `labels` of a NumPy archive, checked in full. Nothing is unpickled."""
+    """The `images` or `inputs` of a NumPy archive, and its `labels`. Nothing is unpickled."""
     arrays = _read_arrays(path)
-    images = _channels_first(path, arrays["images"], arrays.get("layout"))
-    if images.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            images = images.astype(np.float32, copy=False)
-        axes = tuple(range(1, images.ndim))
-        finite = np.isfinite(images.min(axes)) & np.isfinite(images.max(axes))
+    as_images = "images" in arrays
+    inputs = arrays["images" if as_images else "inputs"]
+    return from_arrays(str(path), inputs, arrays["labels"], as_images, arrays.get("layout"))
+
+
+def open_tensors(path: Path) -> ArrayDataset:
+    """Inputs and labels that `torch.save` wrote: a pair, a dict, a `TensorDataset` or a list of pairs."""
+    content = read_pickle(path, _HOW_TORCH)
+    try:
+        inputs, labels = (_as_array(each) for each in columns(content))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{path} does not hold inputs of one shape and their labels. {_HOW_TORCH}") from None
+    entries = content if isinstance(content, dict) else {}
+    return from_arrays(str(path), inputs, labels, "inputs" not in entries, entries.get("layout"))
+
+
+def from_arrays(
+    name: str, inputs: NDArray[Any], labels: NDArray[Any], as_images: bool = True, layout: object = None
+) -> ArrayDataset:
+    """Checked in full. With `as_images`, what looks like images gets its channels first."""
+    if inputs.ndim < 2 or not inputs.size:
+        raise InputError(f"The inputs in {name} have shape {inputs.shape}. Save at least one, as (N, ...).")
+    if inputs.dtype.kind == "f":
+        inputs = inputs.astype(np.float64 if inputs.itemsize > 4 else np.float32, copy=False)
+        axes = tuple(range(1, inputs.ndim))
+        finite = np.maximum(-inputs.min(axes), inputs.max(axes)) <= np.finfo(np.float32).max
         if not finite.all():
             raise InputError(
-                f"Image {finite.argmin()} of {path} has values that are not finite. Mend or drop it."
+                f"Image {finite.argmin()} of {name} has values that are not finite. Mend or drop it."
             )
-    elif images.dtype != np.uint8:
+    elif inputs.dtype != np.uint8:
         raise InputError(
-            f"The images in {path} are {images.dtype}, whose scale is unknown. "
-            "Save them as uint8 in 0–255, or as floats in [0, 1]."
+            f"The inputs in {name} are {inputs.dtype}, whose scale is unknown. "
+            "Save images as uint8 in 0–255, and anything else as floats in the units of σ."
         )
-    return ArrayDataset(str(path), images, _labels(path, arrays["labels"], len(images)))
+    if as_images:
+        inputs = _channels_first(name, inputs, layout)
+    return ArrayDataset(name, inputs, class_numbers(name, labels, len(inputs)))
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    if isinstance(values, list | tuple):
+        return np.stack([_as_array(each) for each in values])
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).detach().numpy()
+    return np.asarray(values)
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
@@ -58,10 +96,10 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-            if not {"images", "labels"} <= entries.keys():
+            if "labels" not in entries or not entries.keys() & {"images", "inputs"}:
                 found = ", ".join(list(entries)[:5]) or "nothing"
                 raise InputError(f"{path} needs arrays named images and labels, but has {found}. {_HOW}")
-            for name in entries.keys() & {"images", "labels", "layout"}:
+            for name in entries.keys() & {"images", "inputs", "labels", "layout"}:
                 if entries[name].file_size > _MAX_BYTES:
                     raise InputError(f"{path} unpacks to over 64 GiB. Split it, or use a folder of images.")
                 with archive.open(entries[name]) as file:
@@ -82,17 +120,19 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _channels_first(path: Path, images: NDArray[Any], layout: NDArray[Any] | None) -> NDArray[Any]:
-    if not 2 <= images.ndim <= 4 or not images.size:
-        raise InputError(
-            f"The images in {path} have shape {images.shape}. "
-            "Save at least one, as (N, height, width, channels) or (N, channels, height, width)."
-        )
-    if images.ndim < 4:
-        return images[:, None] if images.ndim == 3 else images
+def _channels_first(path: str, images: NDArray[Any], layout: object) -> NDArray[Any]:
+    """Signed values are no image's, so only a shape that is evidently an image's is then changed."""
+    signed = images.dtype.kind == "f" and images[:_SIGNED_WITHIN].min() < -_ROUNDING
+    if images.ndim == 3 and not signed:
+        return images[:, None]
+    if images.ndim != 4:
+        return images
     _, first, middle, last = images.shape
     if layout is not None:
         is_first, is_last = str(layout) == "NCHW", str(layout) == "NHWC"
+    elif signed:
+        is_last = last == 3 and first == middle != 3
+        is_first = not is_last
     elif first in (1, 3) or last in (1, 3):
         is_first, is_last = first in (1, 3), last in (1, 3)
     else:  # other numbers of channels show only beside square images
@@ -105,7 +145,7 @@ def _channels_first(path: Path, images: NDArray[Any], layout: NDArray[Any] | Non
     return images if is_first else images.transpose(0, 3, 1, 2)
 
 
-def _labels(path: Path, labels: NDArray[Any], count: int) -> NDArray[Any]:
+def class_numbers(path: str, labels: NDArray[Any], count: int) -> NDArray[Any]:
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(
             f"{path} has {count} images, but labels of shape {labels.shape}. Save one class number for each."

@@ -7,19 +7,34 @@ from pathlib import Path
 from certens.errors import InputError
 
 HOW = "a text file with the folder name of each of the model's classes, one a line, in label order"
-_MAX_BYTES = 16 * 2**20
+_NUMBERED = re.compile(r"""[^,;\t]+[,;\t]\s*["']?(\d+)(?:\.0+)?["']?(?:\s*[,;\t].*)?""")
+_MAX_BYTES = 64 * 2**20
 
 
 def read_class_list(path: Path) -> list[str]:
-    """The lines of a class list that name something."""
+    """The lines that name a class, in label order. Where they end in a number, that is the label."""
+    lines = read_lines(path, "class list")
+    numbers = [int(found[1]) if (found := _NUMBERED.fullmatch(line)) else None for line in lines]
+    if 2 * numbers.count(None) >= len(lines) or numbers == list(range(1, len(lines) + 1)):
+        return lines
+    if set(numbers) != set(range(len(lines))):
+        raise InputError(
+            f"The class list {path} gives its classes numbers, but not one each from 0 to {len(lines) - 1}."
+            "\nMend those and remove any heading, or give only the names, in label order."
+        )
+    return [lines[numbers.index(label)] for label in range(len(lines))]
+
+
+def read_lines(path: Path, what: str) -> list[str]:
+    """The lines of a small text file that hold something."""
     try:
         if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path} is over 16 MiB, too large for a class list: {HOW}.")
+            raise InputError(f"{path} is over 64 MiB, too large for a {what}.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"Cannot read the class list {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"The class list {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     return [name for line in text.splitlines() if (name := line.strip().strip(",;").strip())]
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from certens.errors import InputError
+from certens.models import Preprocessing
 
 
 def to_float(images: Tensor | ArrayLike) -> Tensor:
@@ -29,7 +30,10 @@ def to_float(images: Tensor | ArrayLike) -> Tensor:
 
 
 class Dataset(ABC):
-    """Images of one `shape`, channels first, with int64 `labels`. `notes` is what a user should be told."""
+    """Inputs of one `shape`, channels first, with int64 `labels`. `notes` is what a user should be told.
+
+    `split` is the name of the split that was read, or None if the source has none.
+    """
 
     def __init__(
         self, name: str, labels: ArrayLike, shape: tuple[int, ...], notes: Iterable[str] = ()
@@ -38,10 +42,18 @@ class Dataset(ABC):
         self.labels: NDArray[np.int64] = np.asarray(labels, np.int64)
         self.shape = shape
         self.notes = list(notes)
+        self.split: str | None = None
         self._fingerprint: str | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        (image,) = self.images([index])
+        return image, int(self.labels[index])
+
+    def __iter__(self) -> Iterator[tuple[Tensor, int]]:
+        return zip(self.images(range(len(self))), self.labels.tolist(), strict=True)
 
     @property
     def class_count(self) -> int:
@@ -49,8 +61,12 @@ class Dataset(ABC):
         return int(self.labels.max()) + 1
 
     def images(self, indices: Iterable[int]) -> Iterator[Tensor]:
-        """The images at `indices`, in that order, each a float32 tensor of `shape` that the caller owns."""
+        """The images at `indices`, in that order, each a float tensor of `shape` that the caller owns."""
         return map(to_float, self._read(map(self._checked, indices)))
+
+    def prepared_by(self, preprocessing: Preprocessing | None) -> "Dataset":
+        """This data set, with any photographs scaled and cropped as a model wants. Other inputs stay."""
+        return self
 
     def fingerprint(self) -> str:
         """A SHA-256 of the images and labels, which does not depend on where they are kept."""

@@ -58,7 +58,7 @@ class OwnDenoiser(Denoiser):
 
 
 class FactoryDenoiser(OwnDenoiser):
-    """What a factory builds. One with a parameter `sigma` is called for each σ, and not before it is known."""
+    """What a factory builds. One with a parameter `sigma` is called once σ is known, and for each σ."""
 
     placement: Tensor
 
@@ -85,7 +85,7 @@ class FactoryDenoiser(OwnDenoiser):
         return other
 
 
-def at_sigma(members: Iterable[nn.Module], sigma: float) -> list[nn.Module]:
+def at_sigma(members: Iterable[M], sigma: float) -> list[M]:
     """The members, with their denoisers set for noise of deviation `sigma`. The given ones do not change.
 
     Weights are shared and not copied. Members that share a denoiser, or loaded the same diffusion model,

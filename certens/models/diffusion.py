@@ -55,6 +55,23 @@ class DiffusionDenoiser(Denoiser):
             clean = output
         return (clean.clamp(-1, 1) + 1) / 2
 
+    def suitability(self, images: Tensor) -> list[str]:
+        """Refuse images that the network cannot take, and remark on a size that is not its own."""
+        channels, height, width = self.shape
+        if images.shape[1:] == self.shape:
+            return []
+        multiple = 2 ** (len(self.get_submodule("network.down_blocks")) - 1)  # type: ignore[arg-type]
+        if (
+            images.ndim != 4
+            or images.shape[1] != channels
+            or any(side % multiple for side in images.shape[2:])
+        ):
+            raise InputError(
+                f"The denoiser takes images of shape {self.shape}, or any sides that {multiple} divides, "
+                f"and these are {tuple(images.shape[1:])}. Use one that was trained on such data."
+            )
+        return [f"The denoiser was trained on {height}×{width} images, and does best on those."]
+
     def preprocessing(self) -> Preprocessing:
         """Photographs are best given at the size that the diffusion model knows."""
         from torchvision import transforms
@@ -66,7 +83,7 @@ class DiffusionDenoiser(Denoiser):
 
 
 def load_diffusion(published: hub.Published) -> DiffusionDenoiser:
-    """From a pipeline's folder, which has the network and the schedule in folders of their own or side by side."""
+    """From a pipeline's folder, with the network and the schedule side by side or in folders of their own."""
     diffusers = hub.library("diffusers")
     network = published.config("unet/config.json", "config.json")
     conditional = network.get("num_class_embeds") or network.get("class_embed_type")
@@ -74,11 +91,15 @@ def load_diffusion(published: hub.Published) -> DiffusionDenoiser:
     if network.get("_class_name") != "UNet2DModel" or conditional or latent:
         raise InputError(f"It is not a UNet2DModel that takes only an image and a step.\n{_NEEDS_FACTORY}")
     schedule = published.config("scheduler/scheduler_config.json", "scheduler_config.json")
-    prediction = schedule.get("prediction_type", "epsilon" if schedule.get("predict_epsilon", True) else "sample")
+    prediction = schedule.get(
+        "prediction_type", "epsilon" if schedule.get("predict_epsilon", True) else "sample"
+    )
     if prediction not in _PREDICTIONS or not (schedule.get("beta_schedule") or schedule.get("trained_betas")):
         raise InputError(f"Its {schedule.get('_class_name')} is not a DDPM's schedule.\n{_NEEDS_FACTORY}")
 
-    folder = published.folder / "unet" if (published.folder / "unet/config.json").is_file() else published.folder
+    folder = (
+        published.folder / "unet" if (published.folder / "unet/config.json").is_file() else published.folder
+    )
     with hub.building("diffusers"):
         unet, report = diffusers.UNet2DModel.from_pretrained(
             folder, local_files_only=True, low_cpu_mem_usage=False, output_loading_info=True

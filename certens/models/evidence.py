@@ -39,7 +39,9 @@ class _Reading:
         best = min(fit.misfit for fit in self.fits.values())
         if best >= GOOD_FIT:
             return []
-        near = {each: fit for each, fit in self.fits.items() if fit.misfit <= max(2 * best, best + _NEGLIGIBLE)}
+        near = {
+            each: fit for each, fit in self.fits.items() if fit.misfit <= max(2 * best, best + _NEGLIGIBLE)
+        }
         return [
             each
             for each, fit in near.items()
@@ -48,7 +50,10 @@ class _Reading:
 
 
 def choose_normalization(
-    layouts: Sequence[nn.Module], candidates: Sequence[Normalization], references: Sequence[Tensor], usual: str
+    layouts: Sequence[nn.Module],
+    candidates: Sequence[Normalization],
+    references: Sequence[Tensor],
+    usual: str,
 ) -> Choice:
     """The candidate that the statistics clearly favour. The user is asked if they suit several.
 
@@ -70,8 +75,8 @@ def choose_normalization(
         tied = tied or remaining
     if tied:
         raise InputError(
-            f"Its statistics suit the normalisations {' and '.join(each.name for each in tied)} equally well. "
-            "Say which it was trained with, by --normalize."
+            f"Its statistics suit the normalisations {' and '.join(each.name for each in tied)} "
+            "equally well. Say which it was trained with, by --normalize."
         )
     return candidates[0], (
         f"{usual}, but its first batch norm does not confirm it. "
@@ -100,7 +105,9 @@ def _read(
     """A reading for each set of images, with the one that explains most first."""
     readings = []
     for images in references:
-        fits = {each: fit for each in candidates if (fit := fit_statistics(Classifier(network, each), images))}
+        fits = {
+            each: fit for each in candidates if (fit := fit_statistics(Classifier(network, each), images))
+        }
         if len(fits) == len(candidates):
             readings.append(_Reading(images, fits))
     return sorted(readings, key=lambda reading: reading.misfit)
@@ -108,7 +115,9 @@ def _read(
 
 def _misfit(layouts: Sequence[nn.Module], normalization: Normalization, reading: _Reading) -> float:
     first = reading.fits[normalization]
-    later = min(later_misfit(Classifier(each, normalization), reading.images, first.noise) for each in layouts)
+    later = min(
+        later_misfit(Classifier(each, normalization), reading.images, first.noise) for each in layouts
+    )
     return math.hypot(first.misfit, first.offset, later)
 
 

@@ -65,7 +65,9 @@ def fetch(source: str | os.PathLike[str], extra: str) -> Published:
     def download(revision: str | None, *patterns: str) -> Path:
         others = ["*.fp16.*", "*.non_ema.*", "onnx/*"]
         return Path(
-            hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=others)
+            hub.snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, ignore_patterns=others
+            )
         )
 
     try:

@@ -53,7 +53,7 @@ def load_model(
         model = _from_weights(source, asked, layout, images)
     model.cpu().eval()
     if denoiser is not None:
-        _add_denoiser(model, denoiser if isinstance(denoiser, nn.Module) else load_denoiser(denoiser))
+        _add_denoiser(model, denoiser if isinstance(denoiser, nn.Module) else load_denoiser(denoiser), images)
     if images is not None:
         with _about(source):
             _try_on(model, images)
@@ -69,7 +69,7 @@ def load_denoiser(source: Source) -> Denoiser:
     if factory is None:
         raise InputError(
             f"{source} is no denoiser. Give hf:OWNER/NAME, a diffusers model's folder, or a factory.\n"
-            "For a file of weights, name the function that builds their network: package.module:function@FILE."
+            "For a file of weights, name the function that builds it: package.module:function@FILE."
         )
     checkpoint = {} if factory.weights is None else read_checkpoint(factory.weights)
     with _about(source):
@@ -131,7 +131,10 @@ def _around(
         references = [images] if images is not None and images.ndim == 4 else []
         normalization, reason = choose_normalization([built], [listed, NONE], references, "saved in the file")
     else:
-        normalization, reason = NONE, "a factory's model gets its inputs as they are unless --normalize is given"
+        normalization, reason = (
+            NONE,
+            "a factory's model gets its inputs as they are unless --normalize is given",
+        )
     return Classifier(
         own.network,
         normalization,
@@ -149,7 +152,7 @@ def _around(
     )
 
 
-def _add_denoiser(model: Classifier, denoiser: nn.Module) -> None:
+def _add_denoiser(model: Classifier, denoiser: nn.Module, images: Tensor | None) -> None:
     if model.denoiser is not None:
         raise InputError("The factory's model has a denoiser already. Leave out --denoiser.")
     model.denoiser = denoiser
@@ -159,13 +162,17 @@ def _add_denoiser(model: Classifier, denoiser: nn.Module) -> None:
     if isinstance(denoiser, DiffusionDenoiser):
         model.takes_images = True
         model.preprocessing = denoiser.preprocessing()
+        if images is not None:
+            model.notes += denoiser.suitability(images)
 
 
 def _try_on(model: Classifier, images: Tensor) -> None:
     """The denoiser is left out, since it waits for σ."""
     if model.takes_images:
         _check_range(images)
-    dtype = next((each.dtype for each in model.network.parameters() if each.is_floating_point()), torch.float32)
+    dtype = next(
+        (each.dtype for each in model.network.parameters() if each.is_floating_point()), torch.float32
+    )
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             check_scores(model.classify, images[:2].to("cpu", dtype))

@@ -38,7 +38,7 @@ def read_pickle(path: Path, remedy: str) -> Any:
 def unreadable(path: Path) -> InputError:
     """Its first bytes show a reader what it is: a web page, for one, or a Git LFS pointer."""
     with path.open("rb") as file:
-        start = repr(file.read(32))[1:]
+        start = repr(file.read(24))[1:]
     return InputError(
         f"{path} is truncated, or not from torch.save or safetensors: it starts with {start}.\n"
         "Download it again (in a Git clone, with `git lfs pull`), or unpack it if it is an archive."
@@ -71,7 +71,7 @@ def _load(path: Path, types: Iterable[Any]) -> Any:
 
 
 def _not_yet_allowed(types: Iterable[Any]) -> list[Any]:
-    """On leaving, `safe_globals` forgets all that it was given, so it gets nothing that the caller allowed."""
+    """On leaving, `safe_globals` forgets all that it was given, so it gets none of the caller's types."""
     allowed = torch.serialization.get_safe_globals()
     return [each for each in types if each not in allowed]
 

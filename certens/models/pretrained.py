@@ -44,7 +44,9 @@ def _from_timm(published: hub.Published, config: dict[str, Any], asked: Normaliz
         network,
         asked or Normalization.named((data["mean"], data["std"])),
         size=(height, width),
-        interpolation=data["interpolation"] if data["interpolation"] in _PILLOW_FILTERS.values() else "bicubic",
+        interpolation=data["interpolation"]
+        if data["interpolation"] in _PILLOW_FILTERS.values()
+        else "bicubic",
         preprocessing=Preprocessing(description, transform),
         architecture=config["architecture"],
         source=published.source(config["architecture"], config),
@@ -66,7 +68,9 @@ def _from_transformers(
         hub.check_complete(report)
         processor = transformers.AutoImageProcessor.from_pretrained(published.folder, **safely)
         normalizes = getattr(processor, "do_normalize", False)
-        normalization = Normalization.named((processor.image_mean, processor.image_std)) if normalizes else NONE
+        normalization = (
+            Normalization.named((processor.image_mean, processor.image_std)) if normalizes else NONE
+        )
         colour = (200, 120, 30)
         theirs = processor(Image.new("RGB", (300, 300), colour), return_tensors="pt")["pixel_values"][0]
 

@@ -78,7 +78,9 @@ def later_misfit(model: nn.Module, images: Tensor, sigma: float) -> float:
             return
         variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
         remembered = layer.running_var + layer.eps
-        errors = ((variance + layer.eps) / remembered).log() ** 2 + (mean - layer.running_mean) ** 2 / remembered
+        errors = ((variance + layer.eps) / remembered).log() ** 2 + (
+            mean - layer.running_mean
+        ) ** 2 / remembered
         squares.append(errors[remembered > 1e-4 * remembered.max()].mean())
 
     images, noise = _few_with_noise(images, _MAX_IMAGES // 4)

@@ -49,7 +49,9 @@ def listed_normalization(checkpoint: Mapping[str, Any]) -> Normalization | None:
             if mean is not None and std is not None:
                 found.add(_of_images(mean, std))
     if len(found) > 1:
-        raise InputError(f"It stores the normalisations {' and '.join(sorted(n.name for n in found))}. {_ASK}")
+        raise InputError(
+            f"It stores the normalisations {' and '.join(sorted(n.name for n in found))}. {_ASK}"
+        )
     return found.pop() if found else None
 
 

@@ -20,6 +20,9 @@ _DELIMITERS = "\t,;| "
 _HEADER_WITHIN = 100  # lines
 _WHOLE = ("idx", "label", "predict", "samples")
 _GROUPED = re.compile(r"\d{1,3}([,.'’\s]\d{3})+")
+_WRAPPED = re.compile(r"(?:tensor\()?\[?\s*(-?[\d.]+)\s*\]?(?:, device='[\w:]+')?\)?")  # as Python prints [3]
+_RADII = {"radius": "l2", "l2_radius": "l2", "l1_radius": "l1", "linf_radius": "linf"}
+_NOT_A_TRUTH = "and not 0 or 1, nor a running total of the rows that are right"
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -29,6 +32,7 @@ class Log:
 
     columns: dict[str, NDArray[Any]]
     notes: list[str]
+    threat: str = "l2"  # of the column `radius`
 
 
 def read_log(path: Path) -> Log:
@@ -42,10 +46,18 @@ def read_log(path: Path) -> Log:
     try:
         cells, numbers, notes = _cells(lines)
         columns = {name: _column(name, column, numbers) for name, column in cells.items()}
+        threat = next((norm for name, norm in _RADII.items() if name in columns), "l2")
+        columns = {"radius" if name in _RADII else name: column for name, column in columns.items()}
+        if (correct := _from_running_total(columns, numbers)) is not None:
+            notes.append("Its column correct is a running total.")
+        else:
+            correct = columns["correct"]
+            _refuse(~np.isin(correct, (0, 1)), numbers, "correct", cells["correct"], _NOT_A_TRUTH)
+        columns["correct"] = correct == 1
         _check(columns, numbers)
     except (InputError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from None
-    return Log(columns, notes)
+    return Log(columns, notes, threat)
 
 
 def _names(row: Sequence[str]) -> list[str]:
@@ -53,7 +65,7 @@ def _names(row: Sequence[str]) -> list[str]:
 
 
 def _is_header(names: Sequence[str]) -> bool:
-    return "correct" in names and ("radius" in names or "radius_l2" in names)
+    return "correct" in names and any(name in names for name in (*_RADII, "radius_l2"))
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -71,8 +83,9 @@ def _places(names: list[str], line: int) -> dict[str, int]:
     radii = [name for name in names if name.startswith("radius_")]
     ours = "classifier" in names and "radius_l2" in names
     used = ["idx", "label", "predict", "correct"]
-    used += ["classifier", "samples", "top_probability", *radii] if ours else ["radius"]
-    if not ours and "radius" not in names:
+    theirs = [name for name in _RADII if name in names]
+    used += ["classifier", "samples", "top_probability", *radii] if ours else theirs[:1]
+    if not ours and not theirs:
         raise InputError(f"line {line} has neither a radius nor a classifier column. Restore the original.")
     for name in used:
         if names.count(name) > 1:
@@ -114,9 +127,12 @@ def _column(name: str, cells: list[str], lines: list[int]) -> NDArray[Any]:
     if name == "classifier":
         return np.array(cells, object)
     plain = [cell.replace("−", "-") for cell in cells]
+    plain = [
+        found[1] if cell[-1:] in "])" and (found := _WRAPPED.fullmatch(cell)) else cell for cell in plain
+    ]
     if name == "correct":
-        plain = [_TRUTH.get(cell.lower(), cell) for cell in plain]
-    elif name in _WHOLE:
+        plain = [_TRUTH.get(cell.strip("[]").lower(), cell) for cell in plain]
+    if name in (*_WHOLE, "correct"):
         # 2.000 is two thousand, unless the column is written with decimals throughout.
         if name == "samples" or any(cell.isdigit() for cell in plain):
             plain = [re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell for cell in plain]
@@ -126,13 +142,27 @@ def _column(name: str, cells: list[str], lines: list[int]) -> NDArray[Any]:
     values = np.array([_number(cell) for cell in plain])
     _refuse(~(abs(values) < 1e15), lines, name, cells, "which is not a number that a log can hold")
     if name == "correct":
-        _refuse(~np.isin(values, (0, 1)), lines, name, cells, "and not 0 or 1")
-        return values == 1
+        return values
     if name in _WHOLE:
         _refuse(values != values.round(), lines, name, cells, "which is not a whole number")
         return values.astype(np.int64)
     _refuse(_lost_points(values), lines, name, cells, "which seems to have lost its decimal point")
     return values
+
+
+def _from_running_total(columns: dict[str, NDArray[Any]], lines: list[int]) -> NDArray[Any] | None:
+    """Each row's own 0 or 1, if `correct` counts the right rows so far. An appended run counts anew."""
+    total = columns["correct"]
+    restarts = np.diff(lines, prepend=lines[0]) > 1  # after a header
+    if "idx" in columns:
+        restarts |= np.diff(columns["idx"], prepend=0) < 0
+    steps = np.diff(total, prepend=0)
+    if "label" in columns and "predict" in columns:
+        right = columns["label"] == columns["predict"]
+        counts = (steps == right) | (restarts & (total == right))
+        return right if counts.all() and (total != right).any() else None
+    steps = np.where(restarts & (steps < 0), total, steps)
+    return steps if total.max() > 1 and np.isin(steps, (0, 1)).all() else None
 
 
 def _number(cell: str) -> float:

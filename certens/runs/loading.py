@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certens.certification.inputs import check_values, choose_sigma
+from certens.certification.inputs import choose_sigma
+from certens.certification.units import check_values, units_warning
 from certens.console import note
 from certens.data import Dataset, open_dataset
 from certens.errors import InputError
 from certens.maths.threats import Threat
-from certens.models import Classifier, load_model, noise_warning
+from certens.models import Classifier, at_sigma, load_denoiser, load_model, noise_warning
 from certens.runs.sources import Sources
 
 _EXAMPLES = 13
@@ -35,24 +36,55 @@ class Loaded:
 
 def load(settings: Sources, *, tell: bool = True) -> Loaded:
     """Open the data and the checkpoints and, on standard error, tell the user what was found."""
-    dataset = open_dataset(settings.data, split=settings.split, classes=settings.classes)
-    examples = torch.stack(list(dataset.images(range(min(_EXAMPLES, len(dataset))))))
-    normalisations = list(settings.normalize) * (len(settings.checkpoints) // len(settings.normalize))
+    dataset = open_dataset(
+        settings.data, split=settings.split, classes=settings.classes, labels=settings.labels
+    )
+    examples = _examples(dataset)
+    denoiser = None if settings.denoiser is None else load_denoiser(settings.denoiser)
     members = [
-        load_model(source, normalize=normalize, images=examples)
-        for source, normalize in zip(settings.checkpoints, normalisations, strict=True)
+        load_model(
+            source,
+            normalize=settings.normalization_of(j),
+            denoiser=denoiser,
+            layout=settings.layout,
+            images=examples,
+        )
+        for j, source in enumerate(settings.checkpoints)
     ]
+    # All members see the same input, so the first that wants photographs cropped in its own way decides.
+    wishes = [member.preprocessing for member in members if member.preprocessing is not None]
+    prepared = dataset.prepared_by(wishes[0] if wishes else None)
+    if prepared is not dataset:
+        dataset, examples = prepared, _examples(prepared)
     sigma = choose_sigma(settings.sigma, members)
-    indices = range(0, len(dataset), settings.skip)[: settings.limit]
+    loaded = Loaded(
+        at_sigma(members, sigma), dataset, range(0, len(dataset), settings.skip)[: settings.limit], examples
+    )
     if tell:
-        for line in dataset.notes:
+        for line in _notes(loaded, sigma, settings.limit):
             note(line)
-        if len(indices) < (settings.limit or 0):
-            note(f"The limit is {settings.limit}, but the data has only {len(indices)} inputs to take.")
-        for j, member in enumerate(members):
-            warning = noise_warning(member, examples, sigma)
-            note(f"member{j}: {' '.join([*member.notes, *filter(None, [warning])])}")
-    return Loaded(members, dataset, indices, examples)
+    return loaded
+
+
+def _examples(dataset: Dataset) -> Tensor:
+    return torch.stack(list(dataset.images(range(min(_EXAMPLES, len(dataset))))))
+
+
+def _notes(loaded: Loaded, sigma: float, limit: int | None) -> Iterator[str]:
+    if loaded.dataset.split is not None:
+        yield f"Reading the split {loaded.dataset.split}."
+    yield from loaded.dataset.notes
+    if len(loaded.indices) < (limit or 0):
+        yield f"The limit is {limit}, but the data has only {len(loaded.indices)} inputs to take."
+    if warning := units_warning(loaded.examples, loaded.members):
+        yield warning
+    for j, member in enumerate(loaded.members):
+        remarks = list(member.notes)
+        if member.size is not None and loaded.examples.shape[2:] != member.size:
+            remarks.append("It resizes after the noise, so the radii are in the input's pixels.")
+        if warning := noise_warning(member, loaded.examples, sigma):
+            remarks.append(warning)
+        yield f"member{j}: {' '.join(remarks)}"
 
 
 def read_threat(threat: str) -> str | Threat:

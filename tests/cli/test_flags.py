@@ -77,6 +77,9 @@ def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
         ("certify --config run.yaml --config typo.yaml", "sigmaa"),
         ("certify --config run.yaml --config broken.yaml", "broken.yaml"),
         ("certify --config run.yaml --config quoted.yaml", "two_sided"),
+        ("certify --config run.yaml --config twice.yaml", "Line 3 of the config file sets n a second time"),
+        ("certify --config run.yaml --config commas.yaml", "Write 0.25"),
+        ("certify --config run.yaml --config spaced.yaml", "Write 1.5"),
         ("certify --config run.yaml --sigmaa 1", "--sigmaa"),
         ("certify --config run.yaml --n many", "many"),
         ("certify --config run.yaml --n 1000.5", "1000.5"),
@@ -88,9 +91,28 @@ def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
 )
 def test_a_mistake_in_a_flag_or_a_file_is_named(capsys, text, named):
     Path("typo.yaml").write_text("sigmaa: 1")
+    Path("twice.yaml").write_text("n: 500\nseed: 1\nn: 900")
+    Path("commas.yaml").write_text("radii: [0,25, 0,5]")
+    Path("spaced.yaml").write_text("weights: [1,5, 2]")
     Path("quoted.yaml").write_text('two_sided: "false"')
     Path("broken.yaml").write_text("threats: [l1")
     assert named in refusal(capsys, command(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "read"), [("[0.25,0.5]", [0.25, 0.5]), ("[1,3]", [1, 3]), ("[0, 1]", [0, 1])]
+)
+def test_a_list_without_decimal_commas_is_read(text, read):
+    Path("more.yaml").write_text(f"weights: {text}")
+    assert settings("--config run.yaml --config more.yaml").weights == read
+
+
+@pytest.mark.parametrize(
+    ("text", "second"),
+    [("0.5 0.25", "0.5/0.25"), (".1 .2 .3 .4 .5 .6", ".1,.2,.3/.4,.5,.6"), ("none 0.5/0.25", "0.5/0.25")],
+)
+def test_normalize_takes_numbers(text, second):
+    assert settings(f"--config run.yaml --normalize {text}").normalization_of(1) == second
 
 
 def test_a_count_may_be_written_with_an_exponent():

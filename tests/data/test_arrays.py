@@ -6,6 +6,7 @@ from urllib.error import URLError
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import CIFAR10
 from torchvision.datasets.utils import extract_archive
 
@@ -28,13 +29,13 @@ def opened(tmp_path):
 def test_only_uint8_is_scaled():
     pixels = np.array([255, 51, 0], np.uint8)
     for images in (pixels[::-1], torch.tensor([0, 51, 255], dtype=torch.uint8), np.array([0, 0.2, 1], ">f8")):
-        torch.testing.assert_close(to_float(images), torch.tensor([0, 0.2, 1]))
+        torch.testing.assert_close(to_float(images).float(), torch.tensor([0, 0.2, 1]))
     assert to_float(pixels.astype(float)).tolist() == [255, 51, 0]
     with pytest.raises(InputError):
         to_float(np.array(["a"]))
 
 
-@pytest.mark.parametrize("images", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES / 255])
+@pytest.mark.parametrize("images", [IMAGES, IMAGES.transpose(0, 2, 3, 1), IMAGES / np.float32(255)])
 @pytest.mark.parametrize("labels", [LABELS.astype(np.uint8), LABELS[:, None], LABELS.astype(float)])
 def test_every_usual_layout_gives_the_same_images_and_labels(opened, images, labels):
     data = opened(images, labels)
@@ -86,8 +87,10 @@ def test_bad_files_and_options_are_explained(tmp_path):
     np.savez(path, x=IMAGES, y=LABELS)
     with pytest.raises(InputError, match="but has x, y"):
         open_dataset(path)
-    with pytest.raises(InputError, match="split"):
-        open_dataset(path, split="dev")
+    np.savez(path, images=IMAGES, labels=LABELS)
+    with pytest.raises(InputError, match="no split 'train'"):
+        open_dataset(path, split="train")
+    assert open_dataset(path, default_split="train").split is None
     with pytest.raises(InputError, match="its own labels"):
         open_dataset(path, classes="classes.txt")
     path.write_bytes(path.read_bytes()[:-50])
@@ -115,6 +118,53 @@ def test_the_fingerprint_follows_content_and_labels_but_not_layout(opened):
     changed[3, 2, 4, 5] ^= 1
     assert opened().fingerprint() == opened(IMAGES.transpose(0, 2, 3, 1)).fingerprint()
     assert len({each.fingerprint() for each in (opened(), opened(changed), opened(labels=LABELS[::-1]))}) == 3
+
+
+def test_float64_keeps_its_digits_and_the_fingerprint_of_its_float32_copy(opened):
+    data = opened(IMAGES / 255)
+    assert np.array_equal(next(data.images([1])).numpy(), IMAGES[1] / 255)
+    assert data.fingerprint() == opened((IMAGES / 255).astype(np.float32)).fingerprint()
+    assert data.fingerprint().startswith("f4099ed1155b2808409f0299")  # as stored runs hold it
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (4, 1, 160), (4, 2, 160), (4, 2, 40, 3), (4, 3, 2, 5, 5)])
+def test_signed_inputs_of_any_shape_are_taken_as_they_are(opened, shape):
+    inputs = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    assert np.array_equal(torch.stack(list(opened(inputs).images(range(4)))), inputs)
+
+
+def test_an_array_named_inputs_is_never_taken_for_images(tmp_path):
+    np.savez(tmp_path / "spectra.npz", inputs=np.ones((4, 5, 6), np.float32), labels=LABELS)
+    assert open_dataset(tmp_path / "spectra.npz").shape == (5, 6)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda x, y: (x, y),
+        lambda x, y: {"images": x.permute(0, 2, 3, 1), "labels": y.tolist()},
+        lambda x, y: {"data": x.numpy(), "targets": y[:, None]},
+        lambda x, y: TensorDataset(x, y),
+        lambda x, y: list(zip(x, y.tolist(), strict=True)),
+    ],
+)
+def test_a_pt_file_gives_the_data_of_its_npz(opened, tmp_path, pack):
+    torch.save(pack(torch.tensor(IMAGES), torch.tensor(LABELS)), tmp_path / "data.pt")
+    assert open_dataset(tmp_path / "data.pt").fingerprint() == opened().fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (torch.ones(4, 3), "and their labels"),
+        ({"weight": torch.ones(4)}, "and their labels"),
+        (Subset(TensorDataset(torch.ones(4, 3)), [0]), "could run code"),
+    ],
+)
+def test_a_pt_file_of_something_else_is_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "data.pt")
+    with pytest.raises(InputError, match=message):
+        open_dataset(tmp_path / "data.pt")
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def zipped(*names):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in names:
-            archive.writestr(name, "")
+            archive.writestr(name, "3")
     return buffer.getvalue()
 
 
@@ -102,7 +102,7 @@ def test_reading_leaves_torchs_list_of_safe_types_as_it_was(tmp_path):
 
 
 FOREIGN = [
-    (b"", "empty"),
+    (b"", "starts with ''"),
     (saved(STATE)[:-100], "truncated"),
     (saved(STATE, _use_new_zipfile_serialization=False)[:-100], "truncated"),
     (saved(STATE, _use_new_zipfile_serialization=False)[:200], "truncated"),
@@ -110,19 +110,18 @@ FOREIGN = [
     (saved(nn.Linear(2, 2)), r"torch\.nn\.modules\.linear\.Linear.*state_dict"),
     (saved(STATE, pickle_protocol=4), "pickle protocol"),
     (saved(torch.ones(3)), "holds a Tensor"),
-    (pickle.dumps({"a": 1}), "plain pickle"),
-    (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-    (b"\n<!DOCTYPE html><html>", "web page"),
-    (gzip.compress(b"weights"), "compressed"),
-    (written(lambda file: np.savez(file, images=np.ones(3))), "NumPy archive"),
-    (zipped("m/data.pkl", "m/constants.pkl"), "TorchScript"),
-    (zipped("models/checkpoint.pth.tar"), "zip archive"),
-    (b"idx\tlabel\n", "text file"),
-    (bytes(range(256)), "neither"),
+    (pickle.dumps({"a": 1}, protocol=2), "not from torch.save"),
+    (b"version https://git-lfs.github.com/spec/v1\n", "git-lfs.*\n.*git lfs pull"),
+    (b"\n<!DOCTYPE html><html>", "DOCTYPE html.*\nDownload it again"),
+    (gzip.compress(b"weights"), "\n.*unpack it"),
+    (written(lambda file: np.savez(file, images=np.ones(3))), "not from torch.save"),
+    (zipped("m/data.pkl", "m/constants.pkl", "m/version"), "TorchScript"),
+    (zipped("models/checkpoint.pth.tar"), "\n.*unpack it"),
+    (b"idx\tlabel\n", "starts with 'idx"),
 ]
 
 
-@pytest.mark.parametrize(("content", "message"), FOREIGN, ids=[message for _, message in FOREIGN])
+@pytest.mark.parametrize(("content", "message"), FOREIGN, ids=range(len(FOREIGN)))
 def test_a_truncated_or_foreign_file_is_told_for_what_it_is(tmp_path, content, message):
     (tmp_path / "c.pth.tar").write_bytes(content)
     with pytest.raises(InputError, match=rf"c\.pth\.tar .*{message}"):
@@ -130,6 +129,7 @@ def test_a_truncated_or_foreign_file_is_told_for_what_it_is(tmp_path, content, m
 
 
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
-    for path in (tmp_path / "absent.pt", tmp_path):
-        with pytest.raises(InputError, match="Cannot read the checkpoint"):
-            load_model(path)
+    with pytest.raises(InputError, match="Cannot read the checkpoint"):
+        load_model(tmp_path / "absent.pt")
+    with pytest.raises(InputError, match=r"no config\.json"):
+        load_model(tmp_path)

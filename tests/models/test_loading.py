@@ -1,4 +1,5 @@
 import argparse
+import shutil
 import sys
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from torchvision.models import resnet
 
 from certens.errors import InputError
 from certens.models import CifarResNet, Classifier, Normalization, fingerprint, load_model, save_checkpoint
+from certens.models.statistics import natural_images
 
 CIFAR = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -126,7 +128,8 @@ def test_the_content_decides_the_format_and_not_the_name(tmp_path, network):
 
 
 def test_loading_gives_evaluation_mode_and_draws_no_random_numbers(load, network):
-    network.bn1.running_var += 1
+    network.bn1.momentum = 1.0
+    Classifier(network, "cifar10").train()(natural_images(32))
     before = torch.get_rng_state()
     model = load(network.state_dict(), images=torch.full((2, 3, 8, 8), 0.5))
     assert torch.equal(before, torch.get_rng_state())
@@ -144,7 +147,7 @@ def test_the_callers_normalisation_beats_the_files(load, network):
     assert_computes(load(content), network, ((0.0,), (1.0,)))
     assert_computes(load(content, normalize="imagenet-centre"), network, (IMAGENET[0], (1, 1, 1)))
     with pytest.raises(InputError, match="cifar10-center"):
-        load(content, normalize="mnist")
+        load(content, normalize="svhn")
 
 
 @pytest.mark.parametrize(
@@ -196,6 +199,8 @@ def zoo(tmp_path, monkeypatch):
         "from torch import nn\n"
         "def small(): return nn.Sequential(nn.Flatten(), nn.Linear(768, 4), nn.Dropout())\n"
         "def number(): return 3\n"
+        "def sized(classes, bias=True): return nn.Sequential(nn.Flatten(), nn.Linear(768, classes, bias))\n"
+        "def unsure(): return nn.Sequential(sized(1), nn.Sigmoid())\n"
     )
     monkeypatch.chdir(tmp_path)
     yield
@@ -214,6 +219,31 @@ def test_a_factory_takes_wrapped_weights_and_no_normalisation_unless_asked(zoo):
     assert_computes(load_model("my_zoo:small@ours.pt"), network, IMAGENET)
 
 
+def test_a_factory_takes_arguments_and_may_be_a_file_anywhere(zoo, tmp_path):
+    network = nn.Sequential(nn.Flatten(), nn.Linear(768, 7, bias=False))
+    torch.save(network.state_dict(), "w (1).pt")
+    (tmp_path / "far away").mkdir()
+    shutil.copy("my_zoo.py", "far away")
+    for module in ("my_zoo", "my_zoo.py", tmp_path / "far away" / "my_zoo.py"):
+        model = load_model(f"{module}:sized(7,bias = False)@w (1).pt")
+        assert_computes(model, network, ((0.0,), (1.0,)))
+        assert model.source == "my_zoo:sized(7, bias=False)"
+
+
+def test_a_factory_with_one_output_gives_two_classes_unless_that_is_a_probability(zoo):
+    images = torch.zeros(2, 768)
+    assert load_model("my_zoo:sized(1)", images=images)(images).shape == (2, 2)
+    with pytest.raises(InputError, match="may be a probability"):
+        load_model("my_zoo:unsure", images=images)
+
+
+def test_only_a_factory_that_is_normalised_needs_images_in_the_unit_range(zoo):
+    signed = torch.full((2, 3, 16, 16), -3.0)
+    assert not load_model("my_zoo:small", images=signed).takes_images
+    with pytest.raises(InputError, match="wrong units"):
+        load_model("my_zoo:small", normalize="half", images=signed)
+
+
 def test_a_factory_without_normalisation_takes_inputs_of_any_shape(zoo):
     assert load_model("my_zoo:small")(torch.zeros(2, 768)).shape == (2, 4)
     with pytest.raises(InputError, match=r"cannot take inputs of shape \(3, 8, 8\)"):
@@ -226,6 +256,9 @@ def test_a_factory_without_normalisation_takes_inputs_of_any_shape(zoo):
         ("no_such_zoo:small", "No module named"),
         ("my_zoo:large", "no attribute"),
         ("my_zoo:number", "must return"),
+        ("my_zoo:sized", "missing 1 required"),
+        ("my_zoo:sized(classes=len('ab'))", "not Python literals"),
+        ("absent.py:small", "No such file"),
         ("my_zoo:small@absent.pt", "No such file"),
         ("my_zoo:small@other.pt", "lacks 1.bias"),
     ],

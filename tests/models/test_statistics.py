@@ -123,3 +123,22 @@ def test_a_recorded_sigma_is_evidence_and_no_evidence_gives_no_warning():
     assert noise_warning(Classifier(linear, "none", sigma=0.5), images, 0.25) is None
     assert noise_warning(linear, images, 1.0) is None
     assert noise_warning(CifarResNet(8), images, 1.0) is None
+
+
+@pytest.mark.parametrize("name", [*CHECKPOINTS, "akamaster-resnet20.th"])
+def test_a_deviation_of_one_half_is_told_from_centre_only(shared, photos, tmp_path, name):
+    model = load_model(shared / "checkpoints" / name)
+    model.network.conv1.weight.data *= 0.5 / model.std
+    for images in (None, photos[:13]):
+        assert reloaded(model, tmp_path, images=images).normalization.name == "half"
+
+
+def test_a_greyscale_model_is_checked_against_the_users_images(tmp_path):
+    digits = (natural_images(28)[:, :1] > 0.75).float()
+    for name in ("mnist", "none"):
+        torch.manual_seed(0)
+        model = Classifier(CifarResNet(8, channels=1), name)
+        for layer in model.modules():
+            layer.momentum = 1.0
+        model(digits + 0.25 * torch.randn_like(digits))
+        assert reloaded(model, tmp_path, images=digits).normalization.name == name

@@ -1,9 +1,12 @@
 import csv
 import io
 import re
+from itertools import accumulate
 
 import pytest
 from scipy import stats
+
+from certens.reports.logs import read_log
 
 ACCURACY = "certified accuracy"
 LOG = (
@@ -26,7 +29,17 @@ def quoted(text):
     return re.sub(r"[^\t\n]+", r'"\g<0>"', text)
 
 
+def running_total(text):
+    header, *rows = (line.split("\t") for line in text.splitlines())
+    for row, total in zip(rows, accumulate(int(row[4]) for row in rows), strict=True):
+        row[4] = str(total)
+    return "".join("\t".join(row) + "\n" for row in (header, *rows))
+
+
 SAVED = {
+    "running total": lambda text: running_total(text).encode(),
+    "labels in brackets": lambda text: re.sub(r"(?m)^(\d+)\t(\d+)\t", r"\1\t[\2]\t", text).encode(),
+    "padded tabs": lambda text: text.replace("\t", " \t ").encode(),
     "as written": str.encode,
     "csv with a mark": lambda text: text.replace("\t", ",").replace("\n", "\r\n").encode("utf-8-sig"),
     "german": lambda text: ("sep=;\nGröße\n" + text.replace("\t", ";").replace(".", ",")).encode("cp1252"),
@@ -87,6 +100,25 @@ def test_an_appended_run_may_order_its_columns_otherwise(write, figures, report)
     assert "repeat an idx" in report(log)
 
 
+@pytest.mark.parametrize(
+    ("content", "correct"),
+    [
+        (2 * running_total(LOG), [1, 0, 0, 1, 1] * 2),
+        (running_total(LOG.rsplit("3000", 1)[0]), [1, 0, 0]),
+        ("radius,correct\n1,0\n1,1\n1,1\n1,2\nradius,correct\n1,1\n", [0, 1, 0, 1, 1]),
+        ("radius,correct\n1,0\n1,1\n1,1\n", [0, 1, 1]),
+    ],
+    ids=["appended", "never past 1", "without labels", "no total"],
+)
+def test_a_running_total_gives_each_row_its_own_truth(write, content, correct):
+    assert read_log(write(content)).columns["correct"].tolist() == correct
+
+
+def test_a_column_linf_radius_names_its_threat(write):
+    log = read_log(write(LOG.replace("radius", "linf_radius")))
+    assert (log.threat, log.columns["radius"].tolist()) == ("linf", [0.5, 0, 0.9, 0.075, 1.25])
+
+
 def test_a_torn_last_line_is_left_out_and_named(write, figures, report):
     log = write(LOG + "5000\t2\t2\t0.")
     assert figures(log)[0]["inputs"] == "5"
@@ -108,9 +140,10 @@ def test_a_torn_last_line_is_left_out_and_named(write, figures, report):
         (LOG + "mean\t\t\t0.5\t0.6\t\n", "line 7"),
         (LOG.replace("time", "radius"), "twice"),
         (LOG.splitlines()[0], "no row"),
+        (LOG.replace("1.25\t1", "1.25\t2"), "line 6 has correct = '2'"),
         (b"PK\x03\x04\xff\x00", "save it as CSV"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_log_that_cannot_be_trusted_is_refused_with_the_cause(write, refusal, content, cause):
     assert cause in refusal("report", write(content))

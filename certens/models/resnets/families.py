@@ -20,7 +20,11 @@ NEEDS_FACTORY = "For other models, name a factory: package.module:function@FILE.
 
 # Other repositories' names for the parts that torchvision names.
 _SYNONYMS = {r"^linear\.": "fc.", r"\.shortcut\.": ".downsample."}
-_WIDE_SYNONYMS = {r"^block(\d)\.layer\.": r"layer\1.", r"\.convShortcut\.": ".downsample.0.", r"^bn1\.": "bn."}
+_WIDE_SYNONYMS = {
+    r"^block(\d)\.layer\.": r"layer\1.",
+    r"\.convShortcut\.": ".downsample.0.",
+    r"^bn1\.": "bn.",
+}
 
 
 @dataclass(frozen=True)
