@@ -7,14 +7,16 @@ from pathlib import Path
 from certens.errors import InputError
 
 HOW = "a text file with the folder name of each of the model's classes, one a line, in label order"
-_NUMBERED = re.compile(r"""[^,;\t]+[,;\t]\s*["']?(\d+)(?:\.0+)?["']?(?:\s*[,;\t].*)?""")
+# A space ends only an ImageNet identifier: a folder `tiger` is not the class `tiger shark`.
+_SEPARATOR = re.compile(r"[,;\t]|(?<=n\d{8})\s")
 _MAX_BYTES = 64 * 2**20
 
 
 def read_class_list(path: Path) -> list[str]:
     """The lines that name a class, in label order. Where they end in a number, that is the label."""
     lines = read_lines(path, "class list")
-    numbers = [int(found[1]) if (found := _NUMBERED.fullmatch(line)) else None for line in lines]
+    rows = [_SEPARATOR.split(line) for line in lines]
+    numbers = [whole_number(row[1]) if len(row) > 1 else None for row in rows]
     if 2 * numbers.count(None) >= len(lines) or numbers == list(range(1, len(lines) + 1)):
         return lines
     if set(numbers) != set(range(len(lines))):
@@ -23,6 +25,15 @@ def read_class_list(path: Path) -> list[str]:
             "\nMend those and remove any heading, or give only the names, in label order."
         )
     return [lines[numbers.index(label)] for label in range(len(lines))]
+
+
+def whole_number(cell: str) -> int | None:
+    """Also as a spreadsheet writes one: 2.0, 2,0 or 2E+00."""
+    try:
+        value = float(cell.strip("\"' ").replace(",", "."))
+    except ValueError:
+        return None
+    return int(value) if value.is_integer() else None
 
 
 def read_lines(path: Path, what: str) -> list[str]:
@@ -44,8 +55,7 @@ def labels_of(folders: Sequence[str], lines: Sequence[str], path: Path) -> list[
     leading: dict[str, list[int]] = {}
     for label, line in enumerate(lines):
         whole.setdefault(line.strip("\"'"), []).append(label)
-        # A space ends only an ImageNet identifier: a folder `tiger` is not the class `tiger shark`.
-        name = re.split(r"[,;\t]|(?<=n\d{8})\s", line, maxsplit=1)[0]
+        name = _SEPARATOR.split(line)[0]
         leading.setdefault(name.strip("\"' "), []).append(label)
 
     labels = []

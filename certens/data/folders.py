@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from certens.data import classes, decoding, tree
 from certens.data.dataset import Dataset
-from certens.data.labels import find_label_file, read_label_file
+from certens.data.labels import as_numbers, find_label_file, read_label_file
 from certens.errors import InputError
 from certens.models import Preprocessing
 
@@ -51,8 +51,8 @@ class FolderDataset(Dataset):
             lines = classes.read_class_list(class_list)
             self._classes, labels = len(lines), classes.labels_of(names, lines, class_list)
             self._order = str(class_list)
-        elif listing.label_file is not None and all(map(str.isdecimal, names)):
-            self._classes, labels = None, [int(name) for name in names]
+        elif listing.label_file is not None and (numbers := as_numbers(names, listing.label_file)):
+            self._classes, labels = None, numbers
             self._order = "its numbers"
         else:
             _check_order(root, names)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from certens.data.classes import read_lines
+from certens.data.classes import read_lines, whole_number
 from certens.errors import InputError
 
 _CLASS_HEADINGS = {"predictionstring", "label", "class", "classid", "class_id", "target", "category"}
@@ -57,6 +57,17 @@ def read_label_file(path: Path, images: Sequence[str]) -> tuple[list[str], set[s
             "Add the lines, or remove those images."
         )
     return [found[image] for image in images], named
+
+
+def as_numbers(names: Sequence[str], path: Path) -> list[int] | None:
+    """The classes of a label file as labels, if it gives numbers. None if it gives names."""
+    numbers = [number for number in map(whole_number, names) if number is not None]
+    if 2 * len(numbers) < len(names):
+        return None
+    for name in names:
+        if (number := whole_number(name)) is None or not 0 <= number < 2**53:
+            raise InputError(f"{path} has the class {name!r} among numbers. Give each a number, from 0.")
+    return numbers
 
 
 def _table(path: Path, lines: list[str], owners: dict[str, list[str]]) -> tuple[list[list[str]], int, int]:

@@ -99,7 +99,8 @@ def at_sigma(members: Iterable[M], sigma: float) -> list[M]:
                 return result
         result = denoiser
         if not isinstance(result, Denoiser) and takes(result.forward, "sigma"):
-            result = OwnDenoiser(result, type(result).__name__).eval()
+            result = OwnDenoiser(result, type(result).__name__)
+            result.training = denoiser.training
         if isinstance(result, Denoiser) and not result.suits(sigma):
             result = result.at(float(sigma))
         done.append((denoiser, result))

@@ -20,6 +20,7 @@ T = TypeVar("T")
 Choice = tuple[Normalization, str]  # a normalisation, and the reason for it
 
 _CLEARLY = 1.25  # the ratio of two misfits that tells them apart
+_SPLIT_SIGMAS = (0.5, 1.0, 2.0)
 _NEGLIGIBLE = 0.1  # a misfit that a few images' sampling error explains
 
 
@@ -63,6 +64,10 @@ def choose_normalization(
     readings = _read(layouts[0], candidates, references)
     if not readings:
         return candidates[0], f"{usual}; it has no statistics to check that against"
+    if readings[0].misfit > 2 * _NEGLIGIBLE:
+        faded = _read(layouts[0], candidates, [_faded(readings[0].images, sigma) for sigma in _SPLIT_SIGMAS])
+        if faded and 2 * faded[0].misfit < readings[0].misfit:
+            readings = faded
     tied: list[Normalization] = []
     for reading in readings:
         remaining = reading.plausible()
@@ -111,6 +116,11 @@ def _read(
         if len(fits) == len(candidates):
             readings.append(_Reading(images, fits))
     return sorted(readings, key=lambda reading: reading.misfit)
+
+
+def _faded(images: Tensor, sigma: float) -> Tensor:
+    """The mean of images under split noise, which draws them towards grey and so passes for centre-only."""
+    return 0.5 + (images - 0.5) / (4 * math.sqrt(3) * sigma)
 
 
 def _misfit(layouts: Sequence[nn.Module], normalization: Normalization, reading: _Reading) -> float:

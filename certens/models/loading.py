@@ -126,9 +126,11 @@ def _around(
         normalization, reason = layer, "saved with the weights"
     elif own is built:
         normalization, reason = own.normalization, "the factory's own"
-    elif listed and not listed.is_identity:
+    elif listed and not listed.is_identity and (images is None or images.ndim == 4):
         # The module may apply these constants itself.
-        references = [images] if images is not None and images.ndim == 4 else []
+        if images is not None:
+            _try_on(Classifier(built, listed), images)
+        references = [] if images is None else [images]
         normalization, reason = choose_normalization([built], [listed, NONE], references, "saved in the file")
     else:
         normalization, reason = (

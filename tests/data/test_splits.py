@@ -115,7 +115,13 @@ def test_an_image_that_would_come_out_black_is_named(tree, pixels):
 
 
 @pytest.mark.parametrize(
-    "text", ["cat,1\ndog,0\n", '"dog";"1"\n"cat";"2"\n', "cat\t1\tFelis\ndog\t0\tCanis\n"]
+    "text",
+    [
+        "cat,1\ndog,0\n",
+        "cat,1.0E+00\ndog,0.0E+00\n",
+        '"dog";"1"\n"cat";"2"\n',
+        "cat\t1\tFelis\ndog\t0\tCanis\n",
+    ],
 )
 def test_the_numbers_in_a_class_list_are_the_labels(tree, text):
     assert read(tree({"cat/1.png": 1, "dog/1.png": 2, "classes.txt": text}))[1] == [(1, 1), (2, 0)]
@@ -167,6 +173,7 @@ def test_a_label_file_may_be_named_and_hold_numbers(tree, text):
         ("a.png,cat\nb.png,dog\na.png,dog\n", "cat and dog"),
         ("cat,a.png\ndog,b.png\n", "which column"),
         ("file,width,kind\na.png,8,cat\nb.png,8,dog\n", "which column"),
+        ("a.png,1\nb.png,#N/A\n", "'#N/A' among numbers"),
         ("0\n1\n", "none of the images"),
     ],
 )

@@ -87,7 +87,8 @@ def test_setting_sigma_keeps_the_callers_models_their_weights_and_what_they_shar
 
 def test_a_module_that_asks_for_sigma_gets_it():
     told = load_denoiser("denoise_nets:Told").network
-    (model,) = at_sigma([Classifier(nn.Flatten(), "none", denoiser=told)], 1.0)
+    (model,) = at_sigma([Classifier(nn.Flatten(), "none", denoiser=told.train())], 1.0)
+    assert told.training
     torch.testing.assert_close(model(IMAGES), IMAGES.flatten(1) / 2)
 
 

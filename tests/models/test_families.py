@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from certens.errors import InputError
-from certens.models import CifarResNet, Normalization, load_model
+from certens.models import CifarResNet, Classifier, Normalization, load_model
 from certens.models.statistics import natural_images
 from tests.models.zoo import FourStages, Wide, small_stem
 
@@ -148,6 +148,21 @@ def test_a_lightning_checkpoint_loads_without_its_classes_or_their_code(tmp_path
 )
 def test_constants_that_the_file_stores_are_used(load, network, entries):
     assert_computes(load({"state_dict": network.state_dict(), **entries}), network, ((0.4, 0.5, 0.6), (0.3,)))
+
+
+@pytest.mark.parametrize("applied", [((0.4,), (0.2,)), RAW])
+def test_a_factory_gets_stored_constants_unless_its_statistics_are_of_raw_images(tmp_path, applied):
+    network = calibrated(lambda: CifarResNet(8), applied, sigma=0.05)
+    torch.save({"net": network.state_dict(), "mean": 0.4, "std": 0.2}, tmp_path / "w.pt")
+    model = load_model(f"certens.models:CifarResNet(8)@{tmp_path}/w.pt", images=PICTURES)
+    assert_computes(model, network, applied)
+
+
+def test_a_classifier_that_resizes_traces_for_inputs_of_any_size(network):
+    model = Classifier(network, "cifar10", size=16)
+    traced = torch.fx.symbolic_trace(model)
+    for images in (PICTURES[:2], PICTURES[:2, :, :16, :16]):
+        assert torch.equal(traced(images), model(images))
 
 
 def test_stored_constants_that_are_not_of_images_are_asked_about(load, network):

@@ -133,6 +133,12 @@ def test_a_deviation_of_one_half_is_told_from_centre_only(shared, photos, tmp_pa
         assert reloaded(model, tmp_path, images=images).normalization.name == "half"
 
 
+def test_a_model_of_split_noise_is_not_taken_for_centre_only(shared, photos):
+    for images in (None, photos[:13]):
+        model = load_model(shared / "checkpoints" / "split-noise.pth.tar", images=images)
+        assert model.normalization.name == "cifar10"
+
+
 def test_a_greyscale_model_is_checked_against_the_users_images(tmp_path):
     digits = (natural_images(28)[:, :1] > 0.75).float()
     for name in ("mnist", "none"):

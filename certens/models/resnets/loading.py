@@ -42,6 +42,8 @@ def load_resnet(
         )
     notes = [f"{found.description}.", f"Normalisation {normalization.name}: {reason}."]
     if len(found.layouts) == 1:
+        if layout is not None and layout not in found.layouts:
+            notes.append(f"The layout {layout} does not apply to its family.")
         (layout,) = found.layouts
     else:
         layout, reason = _layout(found, layout, normalization, images)
