@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from certens.certification.units import check_values, units_warning
+from certens.console import note
 from certens.data import to_float
 from certens.engine.copies import unwrapped
 from certens.errors import InputError
@@ -13,10 +15,6 @@ from certens.maths.normal import Integers
 from certens.models import Classifier
 
 Models = nn.Module | Sequence[nn.Module]
-
-# The mean distance of an input's values from the model's range. An adversarial example strays far less,
-# and an image that was centred, normalised or left in 0–255 far more.
-_STRAY = 0.01
 
 
 def as_members(models: Models) -> list[nn.Module]:
@@ -30,7 +28,7 @@ def as_members(models: Models) -> list[nn.Module]:
     return members  # type: ignore[return-value]
 
 
-def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
+def as_batch(inputs: Any, members: Sequence[nn.Module], *, warn: bool = True) -> Tensor:
     """A checked batch. Bytes stay bytes until they are used; loaded models' images get channels first."""
     batch = inputs.detach() if isinstance(inputs, Tensor) else to_float(inputs)
     if batch.ndim < 2 or not batch.numel():
@@ -42,6 +40,8 @@ def as_batch(inputs: Any, members: Sequence[nn.Module]) -> Tensor:
     rows = max(2**22 // batch[0].numel(), 1)
     for start in range(0, len(batch), rows):
         check_values(to_float(batch[start : start + rows]), range(start, start + rows), members)
+    if warn and (warning := units_warning(batch[:rows], members)):
+        note(warning)
     return batch
 
 
@@ -50,23 +50,6 @@ def has_channels_last(shape: Sequence[int], members: Sequence[nn.Module]) -> boo
     loaded = map(unwrapped, members)
     channels = {len(member.normalization.mean) if isinstance(member, Classifier) else 0 for member in loaded}
     return channels == {3} and len(shape) == 4 and shape[1] != 3 and shape[3] == 3
-
-
-def check_values(batch: Tensor, indices: Sequence[int], members: Sequence[nn.Module]) -> None:
-    """Refuse float inputs that are not finite, or not in the units of a loaded model."""
-    flat = batch.flatten(1)
-    if len(bad := (~flat.isfinite().all(1)).nonzero()):
-        raise InputError(
-            f"Input {indices[int(bad[0])]} has values that are not finite. Mend it or leave it out."
-        )
-    if any(isinstance(unwrapped(member), Classifier) for member in members):
-        low, high = Classifier.input_range
-        if len(bad := ((flat - flat.clamp(low, high)).abs().mean(1) > _STRAY).nonzero()):
-            row = flat[int(bad[0])]
-            raise InputError(
-                f"Input {indices[int(bad[0])]} runs from {row.min():.3g} to {row.max():.3g}, so sigma would "
-                "be in the wrong units. Give images in [0, 1] or as uint8, and not normalised."
-            )
 
 
 def as_labels(labels: Any, count: int) -> Integers:

@@ -37,14 +37,14 @@ class Smooth:
             raise InputError("Give an nn.Module. For a checkpoint, use certens.load_model(path).")
         self.base_classifier, self.num_classes, self.sigma = base_classifier, num_classes, sigma
         self._choices = {"device": device, "precision": precision, "form": form}
-        self._engine = Engine([base_classifier])
+        self._engine, self._called = Engine([base_classifier]), False
 
     def certify(self, x: Tensor, n0: int, n: int, alpha: float, batch_size: int) -> tuple[int, float]:
         """The class at one input and its ℓ2 radius, true with probability 1 − `alpha`; or `ABSTAIN` and 0.
 
         `n0` samples choose the class, and `n` more bound its probability. No batch exceeds `batch_size`.
         """
-        batch = as_batch(x[None], [self.base_classifier])
+        batch = self._batch(x)
         settings = Settings(n0=n0, order=0, threats=["l2"], **self._settings(n, alpha, batch_size))
         job = Job([self.base_classifier], batch, settings, self._own_engine())
         (outcome,) = job.outcomes(reader(batch), [0])
@@ -53,13 +53,17 @@ class Smooth:
 
     def predict(self, x: Tensor, n: int, alpha: float, batch_size: int) -> int:
         """The class at one input, or `ABSTAIN`. It is another class with probability at most `alpha`."""
-        batch = as_batch(x[None], [self.base_classifier])
+        batch = self._batch(x)
         settings = Sampling(**self._settings(n, alpha, batch_size))
         check_predictable(settings)
         smoothing = Smoothing([self.base_classifier], batch, settings, self._own_engine())
         (answer,) = smoothing.answers(reader(batch), 1)
         self._check_classes(smoothing)
         return int(answer)
+
+    def _batch(self, x: Tensor) -> Tensor:
+        first, self._called = not self._called, True
+        return as_batch(x[None], [self.base_classifier], warn=first)
 
     def _settings(self, n: int, alpha: float, batch_size: int) -> dict[str, Any]:
         seed = int(torch.randint(2**62, (), device="cpu"))

@@ -7,19 +7,45 @@ from pathlib import Path
 from certens.errors import InputError
 
 HOW = "a text file with the folder name of each of the model's classes, one a line, in label order"
-_MAX_BYTES = 16 * 2**20
+# A space ends only an ImageNet identifier: a folder `tiger` is not the class `tiger shark`.
+_SEPARATOR = re.compile(r"[,;\t]|(?<=n\d{8})\s")
+_MAX_BYTES = 64 * 2**20
 
 
 def read_class_list(path: Path) -> list[str]:
-    """The lines of a class list that name something."""
+    """The lines that name a class, in label order. Where they end in a number, that is the label."""
+    lines = read_lines(path, "class list")
+    rows = [_SEPARATOR.split(line) for line in lines]
+    numbers = [whole_number(row[1]) if len(row) > 1 else None for row in rows]
+    if 2 * numbers.count(None) >= len(lines) or numbers == list(range(1, len(lines) + 1)):
+        return lines
+    if set(numbers) != set(range(len(lines))):
+        raise InputError(
+            f"The class list {path} gives its classes numbers, but not one each from 0 to {len(lines) - 1}."
+            "\nMend those and remove any heading, or give only the names, in label order."
+        )
+    return [lines[numbers.index(label)] for label in range(len(lines))]
+
+
+def whole_number(cell: str) -> int | None:
+    """Also as a spreadsheet writes one: 2.0, 2,0 or 2E+00."""
+    try:
+        value = float(cell.strip("\"' ").replace(",", "."))
+    except ValueError:
+        return None
+    return int(value) if value.is_integer() else None
+
+
+def read_lines(path: Path, what: str) -> list[str]:
+    """The lines of a small text file that hold something."""
     try:
         if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path} is over 16 MiB, too large for a class list: {HOW}.")
+            raise InputError(f"{path} is over 64 MiB, too large for a {what}.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"Cannot read the class list {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"The class list {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     return [name for line in text.splitlines() if (name := line.strip().strip(",;").strip())]
 
 
@@ -29,8 +55,7 @@ def labels_of(folders: Sequence[str], lines: Sequence[str], path: Path) -> list[
     leading: dict[str, list[int]] = {}
     for label, line in enumerate(lines):
         whole.setdefault(line.strip("\"'"), []).append(label)
-        # A space ends only an ImageNet identifier: a folder `tiger` is not the class `tiger shark`.
-        name = re.split(r"[,;\t]|(?<=n\d{8})\s", line, maxsplit=1)[0]
+        name = _SEPARATOR.split(line)[0]
         leading.setdefault(name.strip("\"' "), []).append(label)
 
     labels = []

@@ -17,6 +17,7 @@ from certens.engine.probe import Probe
 from certens.engine.runner import Runner
 from certens.engine.snapshot import Snapshot
 from certens.errors import InputError
+from certens.models import at_sigma
 
 _GROWTH = 4  # an engine races again once it has been asked for this many times the samples
 
@@ -90,9 +91,8 @@ class Engine:
 
     def _examined(self, request: Request, examples: Tensor, samples: int) -> Runner:
         probe = Probe.around(examples.to(request.dtype), request.sigma, request.device)
-        members = examine(
-            self.models, probe, request.sigma, examples.device, batched=request.form != "single"
-        )
+        models = at_sigma(self.models, request.sigma)
+        members = examine(models, probe, request.sigma, examples.device, batched=request.form != "single")
         if len(set(classes := [member.classes for member in members])) > 1:
             raise InputError(f"The members have {classes} classes. An ensemble needs the same in each.")
         return choosing.first_runner(members, request, self._faults, samples, self._hint)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from certens.console import note
-from certens.engine._temp import as_scores, split_denoiser
 from certens.engine.copies import Moved, unwrapped
 from certens.engine.devices import is_out_of_memory
 from certens.engine.probe import Probe
 from certens.engine.randomness import RowDraws, own_randomness
 from certens.engine.reference import Reference, dependent
 from certens.errors import first_line
+from certens.models import as_scores, split_denoiser
 
 SHARED_DRAW = "it makes a random draw that is not seen to be torch's, with a row for each sample"
 

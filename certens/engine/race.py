@@ -106,10 +106,10 @@ class _Track:
 
 def pace(runner: Runner, j: int) -> float:
     """One member's seconds for a sample, in a full batch."""
-    batch = repeated(runner.checkers[j].rows, runner.batch)
+    batch = repeated(runner.checkers[j].member.probe.rows, runner.batch)
     _wait_for(batch.device)
     start = time.perf_counter()
-    runner.entries[j].call(batch)
+    runner.scores([j], batch)
     _wait_for(batch.device)
     return (time.perf_counter() - start) / runner.batch
 

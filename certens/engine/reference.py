@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from certens.engine import randomness
-from certens.engine._temp import as_scores
 from certens.engine.agreement import TOLERANCE, Scale
 from certens.engine.copies import Moved
 from certens.engine.devices import is_out_of_memory, tensors_of
 from certens.engine.probe import Probe
 from certens.errors import InputError, first_line
+from certens.models import as_scores, check_scores
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Reference:
             raise _failure(name, probe.rows, error) from error
         if not scores.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. Check its weights and normalisation.")
+        if scores.shape[1] == 2 and not scores[:, 0].any() and scores.min() >= 0 and scores.max() <= 1:
+            check_scores(alone, probe.rows[:2])
         draws, scale = randomness.state(device) != before, Scale.of(scores, probe.same_input)
         found = Reference(name, model, alone, converted, scores, scale, TOLERANCE[coarsest], draws)
         if not draws and not found.repeats(probe):

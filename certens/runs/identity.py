@@ -125,7 +125,7 @@ def check_inputs(store: Store[Any], heads: Iterable[Head], loaded: Loaded) -> No
 def _models(job: Smoothing, loaded: Loaded) -> Models:
     images = loaded.dataset.images(range(min(_PROBE_IMAGES, len(loaded.dataset))))
     probe = torch.from_numpy(noisy_rows([image.numpy() for image in images], _PROBE_ROWS, job.sigma))
-    sources = tuple(member.architecture for member in loaded.members)
+    sources = tuple(member.source for member in loaded.members)
     return Models(sources, tuple(None if found is None else _scores(found) for found in job.scores(probe)))
 
 

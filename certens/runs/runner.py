@@ -81,7 +81,8 @@ def rehearse(settings: RunSettings, device: str) -> tuple[range, RunSettings]:
     Returns the inputs and the settings that the run would have, but for those that its first process chooses.
     """
     run, loaded = Run.find(settings.out), load(settings)
-    job = _job(loaded, replace(settings, precision=None, device="cpu"))
+    form = settings.form if device == "cpu" or settings.form == "single" else None  # it may need the GPU
+    job = _job(loaded, replace(settings, precision=None, device="cpu", form=form))
     settled = replace(identity.settled(job, loaded, settings), device=device)
     if run:
         settled = replace(settled, **run.spec.settings.fixed() | settings.fixed())

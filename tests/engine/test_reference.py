@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import certens
 from certens.engine import agreement, audit
+from certens.models import Classifier
 from tests.engine.models import Threshold, brightness, greys
 
 
@@ -285,3 +287,33 @@ def test_noise_that_rounding_would_swallow_is_refused_at_any_input(size, dtype):
     x = torch.tensor([[0.0]] * 20 + [[size]], dtype=dtype)
     with pytest.raises(certens.InputError, match=r"Input 20 .* round away noise"):
         certens.certify(Threshold(lambda x: x[:, 0]), x, 0.1, n=100)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda scores: {"logits": scores, "loss": None},
+        lambda scores: (scores, scores[:, :, None, None]),
+        lambda scores: SimpleNamespace(logits=scores),
+        lambda scores: scores[:, 1],
+    ],
+    ids=["a dict", "a tuple", "an attribute", "one logit"],
+)
+def test_scores_may_come_in_other_containers(after):
+    assert is_right(Wrapper(brightness(), after=after), 0)
+
+
+def test_a_shared_denoiser_gets_sigma_and_runs_once_for_each_sample():
+    seen = []
+
+    class Brighten(nn.Module):
+        def forward(self, images, sigma):
+            seen.append(len(images))
+            return images.add_(sigma / 4)
+
+    denoiser = Brighten()
+    members = [Classifier(brightness(), "none", denoiser=denoiser) for _ in range(3)]
+    assert is_right(members, 0.1)
+    assert 4 * 1600 <= sum(seen) < 1.1 * 4 * 1600
+    assert certens.certify(members, greys(0.5), 0.4, n=100).form == "fused"
+    assert all(member.denoiser is denoiser for member in members)

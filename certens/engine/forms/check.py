@@ -46,11 +46,15 @@ class Checker:
     @cached_property
     def rows(self) -> Tensor:
         """The probe as a form gets it."""
-        return self.member.probe.rows if self.denoise is None else self.denoise(self.member.probe.rows)
+        return self._denoised(self.member.probe.rows)
+
+    @cached_property
+    def _example(self) -> Tensor:
+        return self._denoised(self.member.probe.example)
 
     def passing(self, form: Form, batch: int, built: Call | None = None) -> Checked | None:
         """The form, built unless it is given, if it passes. Only a lack of memory is raised."""
-        example = self.member.probe.example
+        example = self._example
         with self._attempt(form.name):
             built = built or form.build(self.member, self.precision, example)
             if self.member.device.type == "cuda" and form.rewrites and self._whole_batches:
@@ -59,6 +63,9 @@ class Checker:
             if form.name != "captured":
                 return self._check(Checked(form, built, built), batch)
         return None
+
+    def _denoised(self, noisy: Tensor) -> Tensor:
+        return noisy if self.denoise is None else self.denoise(noisy)
 
     def _check(self, found: Checked, batch: int) -> Checked:
         reference, expected = self.member.reference, self.member.reference.scores

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from certens.engine._temp import as_scores
+from certens.models import as_scores
 
 Call = Callable[[Tensor], Tensor]  # a batch, which stays as it is, to (batch, classes) scores
 
