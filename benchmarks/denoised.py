@@ -48,7 +48,7 @@ def speed(model, data, options):
 
     start = time.perf_counter()
     result = certens.certify(
-        model, images, 0.25, n=options.n, n0=16, radii=[0.25], seed=0, device=options.device, progress=True
+        bare, images, 0.25, n=options.n, n0=16, radii=[0.25], seed=0, device=options.device, progress=True
     )
     seconds = time.perf_counter() - start
     samples = int(result.samples.sum()) + 16 * len(images)
