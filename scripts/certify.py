@@ -20,7 +20,7 @@ def parse(arguments: Sequence[str] | None) -> RunSettings:
     add("--batch", type=int, help="the largest batch to use; else what suits the device")
     add("--skip", type=int, default=1, help="take every SKIP-th input")
     add("--max", type=int, default=-1, help="stop before this index of the data set")
-    add("--split", choices=("test", "train"), default="test")
+    add("--split", help="such as train; else test, or val if there is no other")
     add("--N0", type=int, default=RunSettings.n0, help="pilot samples (default: %(default)s)")
     add("--N", type=int, default=RunSettings.n, help="samples for the estimate (default: %(default)s)")
     add("--alpha", type=float, default=RunSettings.alpha, help="chance of failure (default: %(default)s)")

@@ -17,7 +17,7 @@ from certens.engine.copies import Moved
 from certens.engine.devices import is_out_of_memory, tensors_of
 from certens.engine.probe import Probe
 from certens.errors import InputError, first_line
-from certens.models import as_scores, check_scores
+from certens.models import Classifier, as_scores, check_scores
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Reference:
             raise _failure(name, probe.rows, error) from error
         if not scores.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. Check its weights and normalisation.")
-        if scores.shape[1] == 2 and not scores[:, 0].any() and scores.min() >= 0 and scores.max() <= 1:
+        if _may_be_a_probability(model, alone, probe.rows, scores):
             check_scores(alone, probe.rows[:2])
         draws, scale = randomness.state(device) != before, Scale.of(scores, probe.same_input)
         found = Reference(name, model, alone, converted, scores, scale, TOLERANCE[coarsest], draws)
@@ -108,6 +108,14 @@ def _way_to_call(
             else:
                 return alone, converted, max({row.dtype, *types.seen}, key=TOLERANCE.__getitem__)
     raise _failure(name, row, errors[-1]) from errors[-1]
+
+
+def _may_be_a_probability(model: nn.Module, alone: Alone, rows: Tensor, scores: Tensor) -> bool:
+    """Whether these scores may come from a single output that stays in [0, 1]."""
+    if scores.shape[1] != 2 or scores[:, 0].any() or scores.min() < 0 or scores.max() > 1:
+        return False
+    output = alone.model(rows[[0] * alone.copies].to(alone.device))
+    return isinstance(model, Classifier) or as_scores(output) is not output  # a Classifier has widened it
 
 
 def _failure(name: str, batch: Tensor, error: Exception) -> InputError:

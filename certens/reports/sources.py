@@ -128,7 +128,7 @@ def _read(path: Path, name: str) -> Source:
     log = read_log(path)
     columns = log.columns
     if "radius" in columns:
-        source = Source(name, {"": columns}, [Curve("", "l2", columns["radius"], columns["correct"])])
+        source = Source(name, {"": columns}, [Curve("", log.threat, columns["radius"], columns["correct"])])
     else:
         source = _lone_table(name, columns)
     notes = [*source.notes, *log.notes]

@@ -77,6 +77,7 @@ def origin(job: Smoothing, loaded: Loaded, settings: S) -> dict[str, Any]:
         "checkpoints": list(map(str, settings.checkpoints)),
         "architectures": [member.architecture for member in loaded.members],
         "data": str(settings.data),
+        "split": loaded.dataset.split,
         "shape": loaded.dataset.shape,
         "device": torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else platform.machine(),
         "versions": {

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from certens.certification.inputs import check_values
 from certens.certification.monitor import USUAL_SIZE
+from certens.certification.units import check_values
 from certens.data import Dataset, open_dataset
 from certens.errors import InputError
 from certens.maths.normal import Integers
@@ -32,7 +32,7 @@ class Split:
 
 def split(settings: TrainSettings) -> Split:
     """What is held out does not depend on the seed, so models from separate runs have all not seen it."""
-    dataset = open_dataset(settings.data, split="train", classes=settings.classes)
+    dataset = open_dataset(settings.data, default_split="train", classes=settings.classes)
     if len(dataset.shape) != 3:
         raise InputError(f"A ResNet takes images, but {dataset.name} has inputs of shape {dataset.shape}.")
     if not 2 <= dataset.class_count <= _MOST_CLASSES:
@@ -49,7 +49,7 @@ def split(settings: TrainSettings) -> Split:
         )
     order = np.random.default_rng(0).permutation(len(dataset))
     if not settings.validation:
-        images = torch.stack(list(dataset.images(order[:held])))
+        images = torch.stack(list(dataset.images(order[:held]))).float()
         return Split(dataset, np.sort(order[held:]), (images, dataset.labels[order[:held]]), held)
 
     has_folders = settings.validation == "imagenet" or os.path.isdir(os.path.expanduser(settings.validation))
@@ -91,7 +91,7 @@ class Batches:
     def _read(self, indices: Integers) -> Iterator[Tensor]:
         stream = self._dataset.images(indices)
         for start in range(0, len(indices), self._size):
-            images = torch.stack(list(islice(stream, self._size)))
+            images = torch.stack(list(islice(stream, self._size))).float()
             check_values(images, indices[start : start + self._size].tolist(), [self._model])
             if self._device.type == "cuda":  # a copy from pageable memory may wait, even if non-blocking
                 images = images.pin_memory()

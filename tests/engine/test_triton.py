@@ -49,6 +49,10 @@ def alone(s, x):
     return s.first(x)
 
 
+def flattened(s, x):
+    return s.first(x).flatten(1)
+
+
 def changed_within_a_block(s, x):
     y = s.first(x)
     middle = s.a(y).relu()
@@ -66,8 +70,8 @@ CASES = {
     "ResNet-20": (lambda: features(20), (67, 3, 32, 32) if GPU else (3, 3, 8, 8), [1, 6, 1, 1, 5, 1, 1, 5]),
     "padding shortcuts": (lambda: features(14, shortcut="padding"), (2, 3, 8, 24), [1, 4, 1, 3, 1, 3]),
     "greyscale": (lambda: Network(alone, 1), (5, 1, 28, 28), [1]),
-    "normalised": (lambda: Classifier(Network(alone, 3), "cifar10"), (3, 3, 6, 10), [1]),
-    "grey, normalised to colour": (lambda: Classifier(Network(alone, 3), "cifar10"), (2, 1, 4, 4), [1]),
+    "normalised": (lambda: Classifier(Network(flattened, 3), "cifar10"), (3, 3, 6, 10), [1]),
+    "grey, normalised to colour": (lambda: Classifier(Network(flattened, 3), "cifar10"), (2, 1, 4, 4), [1]),
     "changed within a block": (lambda: Network(changed_within_a_block), (2, 16, 4, 4), [1, 1, 1]),
     "changing its input": (lambda: Network(lambda s, x: s.first(x.mul_(2)), 3), (2, 3, 4, 4), [1]),
     "no bias": (lambda: Network(alone, 32, 64, bias=False), (2, 32, 3, 6), [1]),
@@ -117,7 +121,7 @@ def test_a_classifiers_normalisation_costs_no_pass_of_its_own():
     with torch.no_grad():
         traced = stages.onto_chip(folding.fuse(folding.fold(model, DTYPE), x, DTYPE))
     assert stages.only_reads_its_input(traced)
-    assert not any(node.op == "call_function" for node in traced.graph.nodes)
+    assert not any(node.target in folding.ARITHMETIC for node in traced.graph.nodes)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

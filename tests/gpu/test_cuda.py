@@ -13,8 +13,8 @@ from certens.models import CifarResNet, Classifier
 from certens.sampling import noise
 from certens.sampling.sampler import Sampler
 from certens.training import shapes
+from certens.training.learner import Learner, new_model
 from certens.training.settings import TrainSettings
-from certens.training.trainer import train
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -49,7 +49,9 @@ def test_votes_and_gradients_agree_with_the_cpu(precision):
     gpu = certens.certify(members, IMAGES[:1], precision=precision, **settings)
     for name, found in gpu.classifiers.items():
         assert (found.counts - cpu.classifiers[name].counts).abs().max() < 5 * math.sqrt(4000 / 2)
-        assert found.gradient.norm() == pytest.approx(cpu.classifiers[name].gradient.norm(), rel=0.2)
+        assert found.gradient.norm().item() == pytest.approx(
+            cpu.classifiers[name].gradient.norm().item(), rel=0.2
+        )
 
 
 def test_the_noise_comes_from_the_kernel():
@@ -191,7 +193,24 @@ def test_the_model_the_generator_and_the_flags_are_as_they_were():
     assert state() == before
 
 
+def test_a_training_step_never_waits():
+    chosen = {"architecture": "cifar_resnet8", "normalize": "cifar10", "precision": "float16", "seed": 0}
+    settings, device = TrainSettings(data="none", out="none", sigma=0.25, **chosen), torch.device("cuda", 0)
+    learner = Learner(new_model(settings, 3, 10, 0), settings, 0, device)
+    batch = IMAGES.cuda(), torch.arange(3, device=device), torch.Generator(device)
+    first = learner.step(*batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = learner.step(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert first.isfinite() and second.isfinite()
+
+
 def test_training_and_its_monitor_run_on_the_gpu(tmp_path):
+    pytest.importorskip("msgspec", reason="a training stores its specification with it")
+    from certens.training.trainer import train
+
     shapes.save(tmp_path / "shapes.npz", 3000, seed=0)
     files, rows = {"data": str(tmp_path / "shapes.npz"), "out": str(tmp_path / "out")}, []
     (path,) = train(

@@ -24,6 +24,7 @@ from tests.runs.tiny import SOURCES, assert_same_tables, certify, command, conte
 pytestmark = pytest.mark.usefixtures("study")
 
 FREE = {"out", "skip", "limit", "shard", "batch_size", "form", "compile"}
+FREE |= {"labels", "denoiser", "layout"}  # what they load is compared instead
 SCALED = """
 import torch
 class Scaled(torch.nn.Linear):
@@ -124,7 +125,7 @@ def test_the_origin_may_be_edited_and_a_record_of_another_run_does_not_count(cap
 
 def test_free_settings_may_change_and_so_may_a_split_that_changes_no_image():
     certify("--limit 1")
-    assert certify("--limit 3 --batch-size 8 --compile false --form plain --split train") == 0
+    assert certify("--limit 3 --batch-size 8 --compile false --form plain --split test") == 0
     assert indices() == [0, 1, 2]
 
 
