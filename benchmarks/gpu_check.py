@@ -87,7 +87,7 @@ def main():
     }
     endings = run(chosen, options.out)
     print(f"It is all in {options.out}.")
-    sys.exit("FAILED" in endings.values())
+    sys.exit("FAILED" in endings.values() or endings.get("tests", "done") != "done")
 
 
 if __name__ == "__main__":

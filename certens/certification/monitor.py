@@ -89,7 +89,7 @@ class Monitor:
         inputs, self.labels = subset(data, size, seed, self._device())
         self.inputs = as_batch(inputs, self._members)
         self._shared = False
-        self._engine = Engine(self._members)
+        self._engine = Engine(self._members, kept=True)
         self._allowance()
 
     @torch.inference_mode(False)  # gloo's threads cannot write to tensors that were made in inference mode

@@ -37,7 +37,7 @@ class Smooth:
             raise InputError("Give an nn.Module. For a checkpoint, use certens.load_model(path).")
         self.base_classifier, self.num_classes, self.sigma = base_classifier, num_classes, sigma
         self._choices = {"device": device, "precision": precision, "form": form}
-        self._engine, self._called = Engine([base_classifier]), False
+        self._engine, self._called = Engine([base_classifier], kept=True), False
 
     def certify(self, x: Tensor, n0: int, n: int, alpha: float, batch_size: int) -> tuple[int, float]:
         """The class at one input and its ℓ2 radius, true with probability 1 − `alpha`; or `ABSTAIN` and 0.
@@ -72,7 +72,7 @@ class Smooth:
 
     def _own_engine(self) -> Engine:
         if self._engine.models[0] is not self.base_classifier:
-            self._engine = Engine([self.base_classifier])
+            self._engine = Engine([self.base_classifier], kept=True)
         return self._engine
 
     def _check_classes(self, smoothing: Smoothing) -> None:

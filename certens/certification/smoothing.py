@@ -144,18 +144,23 @@ class Smoothing:
         progress: bool,
     ) -> None:
         """A replay has the same noise, pilot included, since fresh noise would spend α twice."""
-        while True:
-            with self._engine.session(self.device):
-                self._prepare(len(indices))
-                fault = self._pass(plan, read, indices, keep, progress)
-            if fault is None:
-                return self._engine.served(len(indices) * self._expected_samples())
-            withdraw(fault)
-            note(
-                f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
-                "All that it ran in that form is withdrawn."
-            )
-            self._engine.distrust(fault)
+        served = 0
+        try:
+            while True:
+                with self._engine.session(self.device):
+                    self._prepare(len(indices))
+                    fault = self._pass(plan, read, indices, keep, progress)
+                if fault is None:
+                    break
+                withdraw(fault)
+                note(
+                    f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
+                    "All that it ran in that form is withdrawn."
+                )
+                self._engine.distrust(fault)
+            served = max(len(indices), 1) * self._expected_samples()
+        finally:
+            self._engine.end_job(served)
 
     def _pass(
         self,

@@ -30,6 +30,16 @@ class Scale:
         change = (second - first).gather(1, first.topk(2).indices).diff().abs()
         return Scale(float(change.median()), torch.finfo(scores.dtype).eps)
 
+    def widened_by(self, pair: Tensor) -> "Scale":
+        """For two samples of an input at which the noise moves the scores more than on the probe.
+
+        A softmax hardly moves where it is saturated. The two may have been chosen to differ, hence the half.
+        """
+        if len(pair) < 2 or not pair.isfinite().all():
+            return self
+        own = Scale.of(pair, torch.tensor([True], device=pair.device))
+        return Scale(max(self.spread, own.spread / 2), self.rounding)
+
     def error(self, found: Tensor, expected: Tensor) -> float:
         """The largest change in the best class's lead over another, as a share of that lead plus the spread.
 

@@ -67,7 +67,7 @@ class Audit:
         now = time.perf_counter()
         deadline = now + _SHARE * (now - self._start)
         audited = [j for j in self._runner.entries if not self._runner.checkers[j].member.reference.draws]
-        for j in audited:
+        for j in self._runner.entries:
             self._check_state(j)
         for pair in filter(None, self._pairs.values()):
             for j in audited:
@@ -99,5 +99,5 @@ class Audit:
         if randomness.state(alone.device) != before:
             if entry.form.name != "single":
                 raise Caught(Fault(j, entry.form.name, DRAWS))
-        elif (error := reference.scale.error(scores, expected)) > _SLACK * tolerance:
+        elif (error := reference.scale.widened_by(expected).error(scores, expected)) > _SLACK * tolerance:
             raise Caught(Fault(j, entry.form.name, describe(error)))

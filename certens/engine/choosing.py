@@ -65,7 +65,7 @@ def first_runner(
         return at(getattr(torch, request.precision))
     if request.device.type == "cuda" and request.dtype == torch.float32:
         as_given = request.form is not None and not table.named(request.form).rewrites
-        if not (as_given or any(each.reference.draws or each.unbatched for each in members)):
+        if not (as_given or any(each.runs_as_it_is or each.unbatched for each in members)):
             try:
                 return at(torch.float16)
             except _NoForm as error:
@@ -131,7 +131,7 @@ def _candidates(runner: Runner, j: int, request: Request, faults: Sequence[Fault
     last_resort = precision == storage(precision) or member.unbatched is not None
     if member.unbatched is not None or failed & {"plain", "single"}:
         forms = [form for form in forms if form.name == "single" and last_resort]
-    elif failed or member.reference.draws:  # straight to the safest, as each step down costs a replay
+    elif failed or member.runs_as_it_is:  # straight to the safest, as each step down costs a replay
         forms = [form for form in forms if form.name == "plain" or (form.name == "single" and last_resort)]
     elif request.form is None:
         forms = [form for form in forms if form.races or (form.name == "single" and last_resort)]
@@ -155,7 +155,7 @@ def _first_passing(
     # A form that is slow to build must repay that in a race.
     wanted = (request.form, "compiled" if request.compile else None)
     forms = [form for form in forms if not form.build_seconds or form.name in wanted]
-    if hint:
+    if hint and hint.forms[j] != "single":
         forms.sort(key=lambda form: form.name != hint.forms[j])
     for form in forms:
         if entry := checker.passing(form, runner.batch):

@@ -16,6 +16,7 @@ from certens.engine.member import examine
 from certens.engine.probe import Probe
 from certens.engine.runner import Runner
 from certens.engine.snapshot import Snapshot
+from certens.engine.surroundings import Surroundings
 from certens.errors import InputError
 from certens.models import at_sigma
 
@@ -25,9 +26,11 @@ _GROWTH = 4  # an engine races again once it has been asked for this many times 
 class Engine:
     """Use it inside `session`. A runner serves only while the models and the request stay as they were."""
 
-    def __init__(self, models: Sequence[nn.Module]) -> None:
-        self.models = models
+    def __init__(self, models: Sequence[nn.Module], *, kept: bool = False) -> None:
+        """One that is `kept` serves several jobs, between which anything may change."""
+        self.models, self._kept = models, kept
         self._snapshot: Snapshot | None = None
+        self._surroundings: Surroundings | None = None  # as the last job left them
         self._request: Request | None = None
         self._runner: Runner | None = None
         self._hint: Hint | None = None
@@ -41,6 +44,8 @@ class Engine:
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = self._runner = None  # which frees their memory first
             self._snapshot = Snapshot(self.models)
+        elif self._surroundings and not self._surroundings.is_current():
+            self._runner = None
         with isolated(self.models, self._snapshot, device):
             yield
 
@@ -60,18 +65,24 @@ class Engine:
             self.distrust(fault)
         samples += self._served
         if self._runner is None:
-            if self._from_earlier_job:  # and so are its faults, which were about other weights or settings
-                self._faults, self._from_earlier_job = [], False
+            self._surroundings = None
+            if self._from_earlier_job and self._faults:  # which were about other weights or settings
+                self._faults, self._hint = [], None
+            self._from_earlier_job = False
             self._keep(self._examined(request, examples, samples))
         self._keep(choosing.refit(self.runner, request, self._faults, self._hint))
         if samples >= _GROWTH * self._raced_for:
             self._keep(choosing.fastest(self.runner, request, self._faults, samples, self._raced_for))
             self._raced_for = samples
 
-    def served(self, samples: int) -> None:
-        """A job of this many samples has ended."""
+    def end_job(self, samples: int) -> None:
+        """A job has ended after about this many samples, or has failed with none."""
         self._served += samples
         self._from_earlier_job = True
+        if not samples:
+            self._runner = None
+        elif self._kept and self._snapshot and self._surroundings is None:
+            self._surroundings = Surroundings(self._snapshot.others, self._snapshot.known)
 
     def distrust(self, fault: Fault) -> None:
         """The next `prepare` moves that member to a safer form, at the same precision."""

@@ -42,6 +42,8 @@ class Captured:
                 torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"),
             ):
                 return self._call(self._input)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             note(f'A CUDA graph could not be captured: {first_line(error)}\nform="plain" tries no capture.')
             raise

@@ -30,8 +30,22 @@ def isolated(models: Sequence[nn.Module], snapshot: Snapshot, device: torch.devi
         if "torch._dynamo" in sys.modules:  # a compiled model would compile again for each of our batches
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for model in models:
+            stack.enter_context(_gradients_aside(model))
             _to_evaluation(model)
         yield
+
+
+@contextmanager
+def _gradients_aside(model: nn.Module) -> Iterator[None]:
+    """A model that purifies its input may call `backward`, which would add to a training's gradients."""
+    gradients = [(weight, weight.grad) for weight in model.parameters() if weight.is_leaf]
+    try:
+        for weight, _ in gradients:
+            weight.grad = None
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
 
 
 def _to_evaluation(model: nn.Module) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from certens.console import note
+from certens.engine.agreement import TOLERANCE
 from certens.engine.copies import Moved, unwrapped
 from certens.engine.devices import is_out_of_memory
 from certens.engine.probe import Probe
 from certens.engine.randomness import RowDraws, own_randomness
-from certens.engine.reference import Reference, dependent
+from certens.engine.reference import Failure, Reference, dependent
 from certens.errors import first_line
 from certens.models import as_scores, split_denoiser
 
@@ -42,6 +43,14 @@ class Member:
     def classes(self) -> int:
         return self.reference.scores.shape[1]
 
+    @property
+    def runs_as_it_is(self) -> bool:
+        """No rewrite can be checked against random scores, nor closely against ones that round coarsely.
+
+        A trace drops a model's own autocast, for one, and computes another classifier.
+        """
+        return self.reference.draws or self.reference.tolerance > TOLERANCE[self.probe.rows.dtype]
+
     def in_place(self, part: nn.Module, dtype: torch.dtype) -> Moved:
         """The user's own network or denoiser on the job's device, for inputs of this type."""
         as_given = dtype == self.probe.rows.dtype and not self.reference.converted
@@ -54,18 +63,43 @@ def examine(
     """Refuse models whose votes on different samples are not independent, unless they get no batches."""
     members = []
     for j, model in enumerate(models):
-        reference = Reference.of(f"member{j}", model, probe, home)
+        reference = _reference(f"member{j}", model, probe, home)
+        model = reference.model
         own = Moved(unwrapped(model), probe.rows.device, probe.rows.dtype if reference.converted else None)
         largest = _Largest(len(probe.rows), probe.rows[0].numel())
         unbatched = _why_unbatched(reference, own, probe.rows, largest) if batched else "it was asked for"
         if reference.draws:
             note(
-                f"{reference.name} draws random numbers, so it runs as it is, with no audit. "
-                "If it adds the smoothing noise itself, take that out, or it gets the noise twice."
+                f"{reference.name} draws random numbers, or another thread does, so it runs as it is, with "
+                "no audit. If it adds the smoothing noise itself, take that out, or it gets that twice."
             )
         denoiser, network = (None, model) if reference.draws or unbatched else split_denoiser(model)
         members.append(Member(reference, probe, sigma, denoiser, network, unbatched, largest.numbers))
     return members
+
+
+def _reference(name: str, model: nn.Module, probe: Probe, home: torch.device) -> Reference:
+    """A model that cannot take float64, such as a quantised one, gets the samples as float32."""
+    try:
+        return Reference.of(name, model, probe, home)
+    except Failure as failure:
+        if probe.rows.dtype != torch.float64:
+            raise
+        try:
+            found = Reference.of(name, _InFloat32(model), probe, home)
+        except Failure:
+            raise failure from failure.__cause__
+    note(f"{name} takes no float64, so each noisy input is rounded to float32 for it.")
+    return found
+
+
+class _InFloat32(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Tensor) -> Any:
+        return self.model(batch.float())
 
 
 def _why_unbatched(
@@ -95,7 +129,7 @@ def _why_unbatched(
             return None
         if depends_on_others():
             raise dependent(reference.name, "a sample's scores change with the others in its batch")
-        return "its scores in a batch are not those of one sample alone"
+        return "its scores in a batch are not those of one sample alone, as when it rounds its activations"
     for row, extreme in product((0, len(rows) - 1), (torch.amin, torch.amax)):
         with own_randomness(rows.device, 0), RowDraws(rows.device, len(rows), row, extreme) as draws:
             altered = as_scores(model(rows.clone()))

@@ -1,5 +1,6 @@
 """Timing the forms and a few sizes of batch on the machine at hand, within a small share of the job."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import partial
 import torch
 
 from certens.engine.devices import is_out_of_memory
+from certens.engine.faults import Caught
 from certens.engine.forms.table import Form
 from certens.engine.probe import repeated
 from certens.engine.runner import Runner
@@ -23,6 +25,8 @@ def race(runner: Runner, forms: Mapping[int, Sequence[Form]], largest_batch: int
     if _SHARE * samples < _TRIAL * runner.batch:
         return runner
     track = _Track(runner, samples)
+    if track.deadline == math.inf:  # sampling will meet the same trouble, and deal with it
+        return runner
     # The plain model comes first, so that no job with a race is slower than a loop over it.
     track.try_forms(forms, lambda form: not form.rewrites)
     track.try_batches(largest_batch)
@@ -35,7 +39,7 @@ class _Track:
         start = time.perf_counter()
         self.best = runner
         self._pace = {j: pace(runner, j) for j in runner.entries}
-        self._deadline = start + _SHARE * samples * sum(self._pace.values())
+        self.deadline = start + _SHARE * samples * sum(self._pace.values())
 
     def try_forms(self, forms: Mapping[int, Sequence[Form]], wanted: Callable[[Form], bool]) -> None:
         """Members of one architecture race once: the others take the winner, if they pass in it."""
@@ -74,7 +78,7 @@ class _Track:
 
     def _has_time(self, members: list[int], building: float, factor: float = 1) -> bool:
         trial = _TRIAL / 2 * factor * self.best.batch * sum(self._pace[j] for j in members)
-        return time.perf_counter() + building + trial < self._deadline
+        return time.perf_counter() + building + trial < self.deadline
 
     def _in_form(self, j: int, form: Form) -> Runner | None:
         entry = self.best.checkers[j].passing(form, self.best.batch)
@@ -105,11 +109,14 @@ class _Track:
 
 
 def pace(runner: Runner, j: int) -> float:
-    """One member's seconds for a sample, in a full batch."""
+    """One member's seconds for a sample, in a full batch. It is infinite if that fails."""
     batch = repeated(runner.checkers[j].member.probe.rows, runner.batch)
     _wait_for(batch.device)
     start = time.perf_counter()
-    runner.scores([j], batch)
+    try:
+        runner.scores([j], batch)
+    except (Caught, RuntimeError):  # the plain model has not met a full batch before
+        return math.inf
     _wait_for(batch.device)
     return (time.perf_counter() - start) / runner.batch
 

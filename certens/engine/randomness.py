@@ -38,7 +38,7 @@ def seed_globally(device: torch.device, seed: int) -> None:
 
 
 def state(device: torch.device) -> tuple[object, ...]:
-    """A value that any draw changes."""
+    """A value that any draw changes. Its first item is Python's part."""
     numpy: Any = np.random.get_state()
     torchs = [generator.get_state().numpy().tobytes() for generator in _torch_generators(device)]
     return random.getstate(), numpy[1].tobytes(), *numpy[2:], *torchs
@@ -80,9 +80,9 @@ class RowDraws(TorchDispatchMode):
         self._by_rows &= before == self._state
         self._state = state(self._device)
         if self._state != before:  # attention has the tag even with its dropout off
-            if not (isinstance(result, Tensor) and result.ndim and len(result) == self._rows):
-                self._by_rows = False
-            elif self._spared is not None:
-                others = [row for row in range(self._rows) if row != self._spared]
-                result[others] = self._extreme(result, 0)
+            for drawn in result if isinstance(result, tuple) else [result]:  # a GPU's dropout gives two
+                if not (isinstance(drawn, Tensor) and drawn.ndim and len(drawn) == self._rows):
+                    self._by_rows = False
+                elif self._spared is not None:
+                    drawn[[row for row in range(self._rows) if row != self._spared]] = self._extreme(drawn, 0)
         return result

@@ -20,6 +20,10 @@ from certens.errors import InputError, first_line
 from certens.models import Classifier, as_scores, check_scores
 
 
+class Failure(InputError):
+    """A model raised an error."""
+
+
 @dataclass(frozen=True)
 class Alone:
     """A batch to scores, by one call of the model for each sample."""
@@ -48,6 +52,7 @@ class Reference:
     alone: Alone
     converted: bool  # its weights have another type than the inputs, and it runs only once they are cast
     scores: Tensor  # on the probe
+    first: Tensor  # on its first row, with a fixed seed if it draws
     scale: Scale
     tolerance: float  # of the coarsest number format that it computes in
     draws: bool  # from a global random generator
@@ -61,23 +66,34 @@ class Reference:
         device = next((tensor.device for tensor in tensors_of(model)), home)
         before = randomness.state(device)
         alone, converted, coarsest = _way_to_call(name, model, device, probe.rows[:1])
+        warm = randomness.state(device)
         try:
             scores = alone(probe.rows).cpu()
         except Exception as error:
             raise _failure(name, probe.rows, error) from error
         if not scores.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. Check its weights and normalisation.")
+        draws = randomness.state(device) != warm
+        if not draws and warm[1:] != before[1:]:  # but for Python's, which a first import may move
+            raise dependent(name, "it makes a random draw at its first call, and keeps that")
         if _may_be_a_probability(model, alone, probe.rows, scores):
             check_scores(alone, probe.rows[:2])
-        draws, scale = randomness.state(device) != before, Scale.of(scores, probe.same_input)
-        found = Reference(name, model, alone, converted, scores, scale, TOLERANCE[coarsest], draws)
-        if not draws and not found.repeats(probe):
+        first = _seeded(alone, probe) if draws else scores[:1]
+        scale = Scale.of(scores, probe.same_input)
+        found = Reference(name, model, alone, converted, scores, first, scale, TOLERANCE[coarsest], draws)
+        if not found.repeats(probe):
             raise dependent(name, CHANGES)
         return found
 
     def repeats(self, probe: Probe) -> bool:
         """Whether it still gives its first scores."""
-        return self.scale.error(self.alone(probe.rows[:1]), self.scores[:1]) <= self.tolerance
+        again = _seeded(self.alone, probe) if self.draws else self.alone(probe.rows[:1])
+        return self.scale.error(again, self.first) <= self.tolerance
+
+
+def _seeded(alone: Alone, probe: Probe) -> Tensor:
+    with randomness.own_randomness(alone.device, 0):
+        return alone(probe.rows[:1])
 
 
 CHANGES = "its scores change from call to call, through a state or a random generator of its own"
@@ -123,7 +139,7 @@ def _failure(name: str, batch: Tensor, error: Exception) -> InputError:
         return InputError(f"There is no memory left for {name} to take even one sample. Free some.")
     if isinstance(error, InputError):
         return InputError(f"{name}: {error}")
-    return InputError(f"{name} fails on inputs of shape {tuple(batch.shape[1:])}: {first_line(error)}")
+    return Failure(f"{name} fails on inputs of shape {tuple(batch.shape[1:])}: {first_line(error)}")
 
 
 class _Types(TorchFunctionMode):

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from certens.engine.devices import tensors_of
 from certens.errors import InputError
 
+CONTAINERS = (dict, list, set, deque)
+
 
 class Snapshot:
     """The attributes of every layer, the dicts, lists and sets among them, and the values of their tensors.
 
-    Other objects count by identity alone: they may be a trainer or a logger, which are not ours to rewind.
+    `others` count by identity alone: they may be a trainer or a logger, which are not ours to rewind.
     """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
@@ -26,17 +28,19 @@ class Snapshot:
         waiting: list[Any] = [*layers, *(tensor for model in models for tensor in tensors_of(model))]
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its storage and its values
-        seen: set[int] = set()
+        self.others: list[Any] = []
+        self.known: set[int] = set()  # the ids of all but those
         while waiting:
             value = waiting.pop()
-            if id(value) not in seen:
-                seen.add(id(value))
+            if id(value) not in self.known:
+                self.known.add(id(value))
                 waiting += self._note(value)
+        self.known -= set(map(id, self.others))
 
     def is_current(self) -> bool:
         return (
             all(layer.training == mode for layer, mode in self._modes)
-            and all(_holds(container, items) for container, items in self._containers)
+            and all(holds(container, items) for container, items in self._containers)
             and all(
                 tensor.is_set_to(storage) and torch.equal(storage, values)
                 for tensor, storage, values in self._tensors
@@ -48,7 +52,7 @@ class Snapshot:
             if layer.training != mode:
                 layer.training = mode
         for container, items in self._containers:
-            if not _holds(container, items):
+            if not holds(container, items):
                 _refill(container, items)
         for tensor, storage, values in self._tensors:
             if not tensor.is_set_to(storage):
@@ -59,28 +63,35 @@ class Snapshot:
     def _note(self, value: Any) -> Sequence[Any]:
         """Remember one value, and return those that it holds."""
         if isinstance(value, nn.Module):
-            return [vars(value)]
+            return [vars(value), type(value)]
         if isinstance(value, tuple):
             return value
-        if isinstance(value, dict | list | set | deque):
-            self._containers.append((value, _items(value)))
+        if isinstance(value, CONTAINERS):
+            self._containers.append((value, items_of(value)))
             return self._containers[-1][1]
         if nn.parameter.is_lazy(value):
             raise InputError("A model has a lazy layer with no weights yet. Load its weights first.")
-        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-        if plain and not (value.is_meta or value.is_quantized or value.is_nested):
+        if is_dense(value):
             self._tensors.append((value, value.data, value.data.clone()))
+        else:
+            self.others.append(value)
         return ()
 
 
-def _items(container: Any) -> list[Any]:
+def is_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor, with values to copy and compare."""
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return plain and not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+def items_of(container: Any) -> list[Any]:
     return list(chain(container, container.values()) if isinstance(container, dict) else container)
 
 
-def _holds(container: Any, items: list[Any]) -> bool:
+def holds(container: Any, items: list[Any]) -> bool:
     if not container:
         return not items
-    now = _items(container)
+    now = items_of(container)
     return len(now) == len(items) and all(map(operator.is_, now, items))
 
 

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -5,6 +8,7 @@ from torch import nn
 
 import certens
 from certens.engine import engine
+from certens.engine.audit import Audit
 from tests.engine.models import brightness, greys
 
 BRIGHT, EDGE = greys(0.6, 0.5)
@@ -94,17 +98,77 @@ def test_no_call_runs_on_a_stale_model(change, examined, capsys):
     assert (len(examined), capsys.readouterr().err) == (2, "")  # and not by the luck of an audit
 
 
-def test_a_change_outside_the_model_is_caught_by_the_audit():
-    shift = [0.0]
+GATE = 9.0
 
-    class Shifted(nn.Sequential):
+
+def gated(read):
+    """Class 1, unless the first pixel is over `read(model)`. A trace keeps that as a constant."""
+
+    class Gated(nn.Sequential):
+        gate = 9.0
+
         def forward(self, x):
-            return super().forward(x + shift[0])
+            return super().forward(x) * (1 - 2 * (x[:, 0, 0, :1] > read(self)).float())
 
-    smooth = certens.Smooth(Shifted(*brightness()), 2, 0.25)
+    model = Gated(*brightness())
+    model.config, model.array = SimpleNamespace(inner=SimpleNamespace(gate=9.0)), np.array([9.0])
+    return model
+
+
+@pytest.mark.parametrize("place", ["object", "array", "class", "closure", "global"])
+def test_a_change_outside_the_layers_that_flips_few_votes_is_noticed(place, examined, monkeypatch):
+    gate = 9.0
+    reads = {
+        "object": lambda model: model.config.inner.gate,
+        "array": lambda model: float(model.array[0]),
+        "class": lambda model: model.gate,
+        "closure": lambda model: gate,
+        "global": lambda model: GATE,
+    }
+    model = gated(reads[place])
+    smooth, x = certens.Smooth(model, 2, 0.25), greys(1.0)[0]
+    torch.manual_seed(0)
+    assert min(smooth.certify(x, 20, 3000, 0.001, 1000)[1] for _ in range(2)) > 0.65
+    assert len(examined) == 1
+    match place:
+        case "object":
+            model.config.inner.gate = 1.6
+        case "array":
+            model.array[0] = 1.6
+        case "class":
+            type(model).gate = 1.6
+        case "closure":
+            gate = 1.6
+        case "global":
+            monkeypatch.setitem(globals(), "GATE", 1.6)
+    monkeypatch.setattr(Audit, "check", lambda self: None)
+    assert 0.5 < smooth.certify(x, 20, 3000, 0.001, 1000)[1] <= 0.6
+
+
+def test_a_change_that_cannot_be_watched_is_left_to_the_audit(monkeypatch):
+    monkeypatch.setattr(engine.Surroundings, "is_current", lambda self: True)
+    model = gated(lambda model: model.gate)
+    smooth = certens.Smooth(model, 2, 0.25)
     assert smooth.predict(BRIGHT, 100, 0.01, 100) == 1
-    shift[0] = -0.3
+    type(model).gate = -9
     assert smooth.predict(BRIGHT, 100, 0.01, 100) == 0
+
+
+def test_a_model_that_was_refused_in_a_job_works_once_it_is_mended():
+    class Drifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.calls, self.drift = brightness(), 0, 1
+
+        def forward(self, x):
+            self.calls += 1
+            return self.inner(x + self.drift * max(self.calls - 40, 0))
+
+    smooth = certens.Smooth(Drifting(), 2, 0.25, form="plain")
+    with pytest.raises(certens.InputError, match="from call to call"):
+        smooth.predict(BRIGHT, 500, 0.01, 4)
+    smooth.base_classifier.drift = 0
+    assert smooth.predict(BRIGHT, 500, 0.01, 4) == 1
 
 
 def test_sigma_may_change_between_calls():

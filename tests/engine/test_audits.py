@@ -141,3 +141,14 @@ def test_a_job_stops_with_the_cause_if_no_form_agrees_and_never_changes_its_prec
         )
     with pytest.raises(certens.InputError, match=message):
         certens.certify(brightness(), IMAGES, precision=precision, **SETTINGS)
+
+
+def test_a_softmax_that_is_saturated_on_the_probe_raises_no_false_alarm_near_a_boundary():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
+    model[2].weight.data *= 20
+    x = 4 * torch.randn(3000, 16)
+    order = model(x).diff()[:, 0].abs().argsort()
+    x = torch.cat([x[order[1500:1505]], x[order[:150]]])
+    result = certens.certify(model.append(torch.nn.Softmax(1)), x, precision="float16", order=0, **SETTINGS)
+    assert result.refusals == []

@@ -133,3 +133,16 @@ def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
         return devices.batch_range(torch.device("cuda", 0), 4 * 64 * 112 * 112, 10**8, 1)  # a ResNet-50
 
     assert batches(2**28, 78 * 2**30) == batches(78 * 2**30, 2**28) == (128, 1024)
+
+
+@pytest.mark.parametrize(("most", "form", "batch"), [(0, "folded", 64), (16, "fused", 16)])
+def test_no_engine_means_no_memory_only_if_a_small_batch_has_one(most, form, batch, monkeypatch):
+    def convolve(scores, call):
+        if len(scores) > most:
+            raise RuntimeError("FIND was unable to find an engine to execute this computation")
+        return scores
+
+    tamper(monkeypatch, "fused", convolve)
+    job = Job([brightness()], greys(0.4), Settings(sigma=0.25, n=100, batch_size=64, device="cpu"))
+    job.prepare(1)
+    assert (job._engine.runner.forms, job._engine.runner.batch) == ((form,), batch)

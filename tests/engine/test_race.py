@@ -114,3 +114,13 @@ def test_a_seeded_result_does_not_depend_on_the_winner(machine):
     assert [result.form for result in results] == ["plain", "folded"]
     assert (results[0].counts - results[1].counts).abs().max() <= 1
     torch.testing.assert_close(results[0].radius, results[1].radius, atol=1e-4, rtol=0)
+
+
+def test_a_plain_model_whose_first_full_batch_does_not_fit_still_runs(machine):
+    def cost(form, batch):
+        if batch > 32:
+            raise torch.OutOfMemoryError
+        return 1
+
+    machine.cost = cost
+    assert certens.certify(brightness(), greys(0.4), 0.25, n=15_000, form="plain").samples.item() == 15_000

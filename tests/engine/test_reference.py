@@ -1,6 +1,7 @@
 """Whatever is wrapped around a classifier, the certificate is about the module that was given."""
 
 import copy
+import functools
 import random
 import threading
 from types import SimpleNamespace
@@ -317,3 +318,55 @@ def test_a_shared_denoiser_gets_sigma_and_runs_once_for_each_sample():
     assert 4 * 1600 <= sum(seen) < 1.1 * 4 * 1600
     assert certens.certify(members, greys(0.5), 0.4, n=100).form == "fused"
     assert all(member.denoiser is denoiser for member in members)
+
+
+def test_a_model_that_rounds_by_itself_is_never_rewritten_into_one_that_does_not():
+    """In bfloat16 its weights of 1.003 are 1, which takes 0.35 off the lead of 1.35."""
+
+    class Halved(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv2d(1, 2, 16)
+            self.layer.weight.data = torch.tensor([1.003, -1, 0, 0]).repeat_interleave(128).view(2, 1, 16, 16)
+            self.layer.bias.data = torch.tensor([1.0, 0])
+
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return self.layer(x).flatten(1).float()
+
+    result = certens.certify(Halved(), torch.full((1, 1, 16, 16), 0.9), 0.12, n=5000, seed=0, device="cpu")
+    assert result.form == "plain"
+    assert 0.04 < result.radius["l2"] < 1 / 16
+
+
+def test_a_model_that_draws_is_still_refused_for_a_state():
+    calls, kept = iter(range(10**9)), functools.cache(lambda: torch.randn(()))
+    drifts = Threshold(lambda x: x[:, 0] + torch.randn(len(x)) + max(next(calls) - 60, 0))
+    with pytest.raises(certens.InputError, match="from call to call"):
+        certens.certify(drifts, torch.zeros(1, 2), 1.0, n=2000, batch_size=16)
+    with pytest.raises(certens.InputError, match="at its first call, and keeps"):
+        certens.certify(Threshold(lambda x: x[:, 0] + kept()), torch.zeros(1, 2), 1.0, n=100)
+
+
+def test_a_gpus_dropout_has_a_row_for_each_sample():
+    model = Threshold(lambda x: torch.native_dropout(x, 0.3, True)[0][:, 0] - 0.1)
+    result = certens.certify(model, torch.full((1, 2), 9.0), 1.0, n=4000, seed=0)
+    assert (result.form, result.probability.item()) == ("plain", pytest.approx(0.7, abs=0.025))
+
+
+def test_a_model_that_takes_only_float32_gets_float64_inputs_rounded(capsys):
+    weight = torch.full((16,), 0.25)
+    assert is_right(Threshold(lambda x: x.flatten(1) @ weight - 2), 0, torch.float64)
+    assert "rounded to float32" in capsys.readouterr().err
+
+
+def test_a_model_that_calls_backward_adds_to_no_gradient():
+    def purify(x):
+        with torch.enable_grad():
+            inner(x.detach().requires_grad_()).sum().backward()
+        return x
+
+    inner = brightness()
+    inner[0].bias.grad = torch.ones(2)
+    assert is_right(Wrapper(inner, purify), 0, form="plain")
+    assert (inner[0].weight.grad, inner[0].bias.grad.tolist()) == (None, [1, 1])

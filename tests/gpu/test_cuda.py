@@ -100,7 +100,9 @@ def test_a_monitor_leaks_no_memory():
 
 def test_a_model_that_draws_for_each_row_runs_in_batches():
     model = nn.Linear(10, 2).cuda()
-    model.register_forward_pre_hook(lambda _, inputs: inputs[0] + torch.randn_like(inputs[0]))
+    model.register_forward_pre_hook(
+        lambda _, inputs: torch.dropout(inputs[0], 0.1, True) + torch.randn_like(inputs[0])
+    )
     result = certens.certify(model, torch.ones(1, 10), 1.0, n=10_000)
     assert (result.form, result.precision) == ("plain", "float32")
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,12 +55,15 @@ class Checker:
     def passing(self, form: Form, batch: int, built: Call | None = None) -> Checked | None:
         """The form, built unless it is given, if it passes. Only a lack of memory is raised."""
         example = self._example
-        with self._attempt(form.name):
+        with self._attempt(form.name, None):
             built = built or form.build(self.member, self.precision, example)
-            if self.member.device.type == "cuda" and form.rewrites and self._whole_batches:
-                with self._attempt(f"{form.name} in a CUDA graph"):
-                    return self._check(Checked(form, built, Captured(built, repeated(example, batch))), batch)
-            if form.name != "captured":
+        if built is None:
+            return None
+        if self.member.device.type == "cuda" and form.rewrites and self._whole_batches:
+            with self._attempt(f"{form.name} in a CUDA graph", built):
+                return self._check(Checked(form, built, Captured(built, repeated(example, batch))), batch)
+        if form.name != "captured":
+            with self._attempt(form.name, built):
                 return self._check(Checked(form, built, built), batch)
         return None
 
@@ -85,12 +88,21 @@ class Checker:
         return found
 
     @contextmanager
-    def _attempt(self, name: str) -> Iterator[None]:
+    def _attempt(self, name: str, built: Call | None) -> Iterator[None]:
         """A form may fail in any way on a model that we have never seen."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
+            try:
                 yield
-        except Exception as error:
-            if is_out_of_memory(error):
+            except torch.OutOfMemoryError:
                 raise
-            self.refused[name] = first_line(error)
+            except Exception as error:
+                # cuDNN has the same words for a workspace that does not fit and a layer that it cannot do.
+                if is_out_of_memory(error) and built and self._takes_a_few(built):
+                    raise
+                self.refused[name] = first_line(error)
+
+    def _takes_a_few(self, built: Call) -> bool:
+        with suppress(RuntimeError):
+            built(self._example)
+            return True
+        return False
