@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from certens.engine.devices import gpu_of
 from certens.engine.randomness import own_randomness
 from certens.engine.snapshot import Snapshot
 
@@ -21,7 +20,11 @@ def isolated(models: Sequence[nn.Module], snapshot: Snapshot, device: torch.devi
         stack.enter_context(torch.no_grad())
         stack.callback(snapshot.restore)
         stack.enter_context(_true_float32())
-        for place in {device, torch.device("cpu"), *(gpu_of([model]) or device for model in models)}:
+        for place in {
+            device,
+            torch.device("cpu"),
+            *(tensor.device for tensor in snapshot.tensors if tensor.is_cuda),
+        }:
             stack.enter_context(own_randomness(place, 0))
             stack.enter_context(torch.autocast(place.type, enabled=False))
         if device.type == "cuda":
@@ -29,16 +32,20 @@ def isolated(models: Sequence[nn.Module], snapshot: Snapshot, device: torch.devi
             stack.enter_context(_set(torch.backends.cudnn, "benchmark", True))
         if "torch._dynamo" in sys.modules:  # a compiled model would compile again for each of our batches
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_gradients_aside(snapshot.tensors))
         for model in models:
-            stack.enter_context(_gradients_aside(model))
-            _to_evaluation(model)
+            with suppress(NotImplementedError):  # an exported program's mode is fixed
+                model.eval()
+        for layer in snapshot.layers:
+            if isinstance(layer, nn.parallel.DistributedDataParallel):
+                layer.require_forward_param_sync = False  # its next call would wait for the other ranks
         yield
 
 
 @contextmanager
-def _gradients_aside(model: nn.Module) -> Iterator[None]:
+def _gradients_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
     """A model that purifies its input may call `backward`, which would add to a training's gradients."""
-    gradients = [(weight, weight.grad) for weight in model.parameters() if weight.is_leaf]
+    gradients = [(weight, weight.grad) for weight in tensors if weight.is_leaf]
     try:
         for weight, _ in gradients:
             weight.grad = None
@@ -46,14 +53,6 @@ def _gradients_aside(model: nn.Module) -> Iterator[None]:
     finally:
         for weight, gradient in gradients:
             weight.grad = gradient
-
-
-def _to_evaluation(model: nn.Module) -> None:
-    with suppress(NotImplementedError):  # an exported program's mode is fixed
-        model.eval()
-    for layer in model.modules():
-        if isinstance(layer, nn.parallel.DistributedDataParallel):
-            layer.require_forward_param_sync = False  # its next call would wait for the other ranks
 
 
 @contextmanager

@@ -22,12 +22,13 @@ class Snapshot:
     """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        layers = [layer for model in models for layer in model.modules()]
+        self.layers = layers = [layer for model in models for layer in model.modules()]
+        self.tensors = [tensor for model in models for tensor in tensors_of(model)]
         # A scripted layer keeps its mode and its tensors outside its Python attributes.
         self._modes = [(layer, layer.training) for layer in layers if hasattr(layer, "training")]
-        waiting: list[Any] = [*layers, *(tensor for model in models for tensor in tensors_of(model))]
+        waiting: list[Any] = [*layers, *self.tensors]
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its storage and its values
+        self._values: list[_Values] = []
         self.others: list[Any] = []
         self.known: set[int] = set()  # the ids of all but those
         while waiting:
@@ -41,10 +42,7 @@ class Snapshot:
         return (
             all(layer.training == mode for layer, mode in self._modes)
             and all(holds(container, items) for container, items in self._containers)
-            and all(
-                tensor.is_set_to(storage) and torch.equal(storage, values)
-                for tensor, storage, values in self._tensors
-            )
+            and all(each.is_current() for each in self._values)
         )
 
     def restore(self) -> None:
@@ -54,11 +52,8 @@ class Snapshot:
         for container, items in self._containers:
             if not holds(container, items):
                 _refill(container, items)
-        for tensor, storage, values in self._tensors:
-            if not tensor.is_set_to(storage):
-                tensor.data = storage
-            if not torch.equal(storage, values) and not storage.is_inference():
-                storage.copy_(values)
+        for each in self._values:
+            each.restore()
 
     def _note(self, value: Any) -> Sequence[Any]:
         """Remember one value, and return those that it holds."""
@@ -72,10 +67,26 @@ class Snapshot:
         if nn.parameter.is_lazy(value):
             raise InputError("A model has a lazy layer with no weights yet. Load its weights first.")
         if is_dense(value):
-            self._tensors.append((value, value.data, value.data.clone()))
+            self._values.append(_Values(value))
         else:
             self.others.append(value)
         return ()
+
+
+class _Values:
+    """One tensor's memory, and a copy of it. A change through `.data` leaves no other trace."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._memory, self._copy = tensor, tensor.data, tensor.data.clone()
+
+    def is_current(self) -> bool:
+        return self._tensor.is_set_to(self._memory) and torch.equal(self._memory, self._copy)
+
+    def restore(self) -> None:
+        if not self._tensor.is_set_to(self._memory):
+            self._tensor.data = self._memory
+        if not torch.equal(self._memory, self._copy) and not self._memory.is_inference():
+            self._memory.copy_(self._copy)
 
 
 def is_dense(value: Any) -> bool:

@@ -12,20 +12,22 @@ from certens.engine.member import Member
 
 def packed(member: Member, precision: torch.dtype, example: Tensor) -> Call:
     network = private_copy(member.network, member.device, torch.float32)
-    if not pack_linear_layers(network, precision, member.classes):
-        raise ValueError("the model has no hidden linear layer")
+    pack_linear_layers(network, precision, member.classes)
     return Scoring(network, precision, member.classes)
 
 
-def pack_linear_layers(network: nn.Module, precision: torch.dtype, classes: int) -> int:
-    """Returns their number. Each keeps its weight, for code that reads that."""
+def hidden_linear_layers(network: nn.Module, classes: int) -> list[nn.Linear]:
+    """The one that gives the scores stays in float32."""
     layers = [each for each in network.modules() if type(each) is nn.Linear and is_untouched(each)]
-    hidden = [layer for layer in layers if layer.out_features not in (1, classes)]
-    for layer in hidden:
+    return [layer for layer in layers if layer.out_features not in (1, classes)]
+
+
+def pack_linear_layers(network: nn.Module, precision: torch.dtype, classes: int) -> None:
+    """Each keeps its weight, for code that reads that."""
+    for layer in hidden_linear_layers(network, classes):
         weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(precision))
         bias = None if layer.bias is None else layer.bias.to(precision)
         vars(layer)["forward"] = partial(_linear, weight, bias)
-    return len(hidden)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

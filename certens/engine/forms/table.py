@@ -49,6 +49,10 @@ def _fuses(member: Member, precision: torch.dtype) -> bool:
     return _has_convolutions(member) and (cudnn or _onednn(member, precision))
 
 
+def _packs(member: Member, precision: torch.dtype) -> bool:
+    return _onednn(member, precision) and bool(packed.hidden_linear_layers(member.network, member.classes))
+
+
 def _quantises(member: Member, precision: torch.dtype) -> bool:
     return precision == torch.int8 and _fuses(member, torch.float32) and member.device.type == "cpu"
 
@@ -69,7 +73,7 @@ FORMS = (
     Form("channels-last", _convolves, eager.channels_last),
     Form("captured", _on_a_gpu, eager.plain),
     Form("plain", _floats, eager.plain, rewrites=False),
-    Form("packed", _onednn, packed.packed),
+    Form("packed", _packs, packed.packed),
     Form("compiled", _floats, compiled.compiled, one_size=True, build_seconds=20),
     Form("triton", _suits_triton, builders.triton, build_seconds=5, races=False),  # until it has run on a GPU
     Form("single", _floats, eager.single, rewrites=False, races=False),
