@@ -66,6 +66,8 @@ def loss_gradient(model, x, top, sigma, samples):
 
 def search(model, x, top, gradient, ball, space, radius, sigma, args):
     """One point on the edge of the ball for each of SEARCHES."""
+    if space.ray:  # its edge is one point
+        return [moved(x, space, np.array([radius]))] * len(SEARCHES)
     point = first = steepest(-space.project(gradient.flatten().double().numpy()), ball.norm)
     for step in range(args.steps):
         here = moved(x, space, radius * point)

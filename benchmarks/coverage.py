@@ -26,6 +26,12 @@ THREATS = {
     **{f"{norm}:mask": certens.Threat(norm, mask=MASK) for norm in ("l2", "l1", "linf")},
     "l2:basis": certens.Threat("l2", basis=BASIS),
 }
+# Towards the nearest boundary of every shape, and away from it.
+RAYS = {
+    "l2:towards": np.array([3.0, 2, 1, 1, 1, 0, 0, 0]),
+    "l2:away": np.array([-3.0, -1, -1, -1, 1, 0, 0, 0]),
+}
+THREATS |= {name: certens.Threat("l2", direction=v, name=name[3:]) for name, v in RAYS.items()}
 CURVED = ("l1", "l2:mask", "l1:mask", "l2:basis")  # the threats that order 2 serves
 
 
@@ -98,19 +104,25 @@ def true_radius(shape, threat):
     """The nearest loss of the lead, in the input's units, over rays through a plane that holds it.
 
     For the full space or a mask, the cheapest way to move `s` or `t` is to spread the move evenly.
+    It is infinite along a ray that never loses the lead.
     """
     norm, _, subspace = threat.partition(":")
-    span = {"": shape.plane, "mask": shape.plane * MASK, "basis": BASIS}[subspace]
-    span = span / np.abs(span).max(1, keepdims=True)
-    angles = np.linspace(0, 2 * math.pi, 720, endpoint=False)
-    rays = np.column_stack([np.cos(angles), np.sin(angles)]) @ span
-    rays /= np.linalg.norm(rays, {"l1": 1, "l2": 2, "linf": np.inf}[norm], axis=1, keepdims=True)
+    if threat in RAYS:
+        rays = RAYS[threat][None]
+    else:
+        span = {"": shape.plane, "mask": shape.plane * MASK, "basis": BASIS}[subspace]
+        span = span / np.abs(span).max(1, keepdims=True)
+        angles = np.linspace(0, 2 * math.pi, 720, endpoint=False)
+        rays = np.column_stack([np.cos(angles), np.sin(angles)]) @ span
+    rays = rays / np.linalg.norm(rays, {"l1": 1, "l2": 2, "linf": np.inf}[norm], axis=1, keepdims=True)
     s, t = shape.plane @ rays.T
 
     def lost(distance):
         return (shape.lead(distance * s, distance * t) <= 0).any()
 
-    high = next(distance for distance in np.arange(0.1, 20, 0.1) if lost(distance))
+    high = next((distance for distance in np.arange(0.1, 20, 0.1) if lost(distance)), math.inf)
+    if high == math.inf:
+        return high
     low = high - 0.1
     for _ in range(24):
         middle = (low + high) / 2

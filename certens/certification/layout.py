@@ -34,6 +34,12 @@ def _moved(threat: Threat, shape: tuple[int, ...]) -> Threat:
         mask = as_floats(threat.mask)
         with suppress(ValueError):
             return replace(threat, mask=np.moveaxis(np.broadcast_to(mask, shape), -1, 0))
+    elif threat.direction is not None:
+        direction = as_floats(threat.direction)
+        if direction.shape == (np.prod(shape),):
+            direction = direction.reshape(shape)
+        with suppress(ValueError):
+            return replace(threat, direction=np.moveaxis(np.broadcast_to(direction, shape), -1, 0))
     elif threat.basis is not None and np.shape(threat.basis)[1:] in (shape, (np.prod(shape),)):
         return replace(threat, basis=np.moveaxis(as_floats(threat.basis).reshape(-1, *shape), -1, 1))
     return threat

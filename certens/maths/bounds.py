@@ -65,7 +65,7 @@ class Bounds:
 
     miss_probability: Floats  # q, from above
     two_sided: Floats  # the distance from the top class and its rival; 0 unless paid for
-    along: Floats  # a ≥ |m·v| for each ball's extreme directions v
+    along: Floats  # a ≥ −m·v for each ball's extreme directions v. Only a ray's can be negative
     norm: Floats  # g ≤ ‖m‖₂
     curvature: Floats  # η for each ball; infinite unless paid for
 
@@ -89,6 +89,8 @@ def bounds(summary: Summary, method: Method) -> Bounds:
         for i in method.directed:
             ball = method.balls[i]
             dual_norm = {"l1": found.linf_upper, "l2": found.l2_upper, "linf": found.l1_upper}[ball.norm]
+            if ball.ray:  # its peak is −Z·v, so this is that plus one deviation
+                dual_norm = found.linf_upper
             along[..., i] = np.minimum(along[..., i], dual_norm[..., i] * ball.scale)
             norm = found.l2_lower[..., 0]
     if method.curved:

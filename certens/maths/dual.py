@@ -6,7 +6,9 @@ the miss probability at distance `r` is at most
     D(μ, r) = μ₀ q + |μ₁| a − μ₂ b + μ₃ η + μ₂ E ψ(c(s)),
     c(s) = (L(s) − μ₀ − μ₁ s − μ₃ (s² − 1)) / μ₂.
 
-At first order μ₃ = 0. Every array here has one row for each problem. `proven_bound` is all that a
+At first order μ₃ = 0. A ray's `a` can be negative, and μ₁ may then not be.
+
+Every array here has one row for each problem. `proven_bound` is all that a
 certificate rests on: the search for good multipliers, in `newton.py`, can only lose radius.
 """
 
@@ -32,8 +34,8 @@ class Constraints:
     """What is known of a classifier, for a perturbation along the unit vector `v`."""
 
     miss_probability: Floats  # q, from above
-    along: Floats  # a ≥ |m·v|
-    across: Floats  # b, at most the norm of the part of m across v
+    along: Floats  # a ≥ |m·v|; for a ray, a ≥ −m·v
+    across: Floats  # b = √max(g² − a², 0), for the part of m across v
     curvature: Floats | None = None  # η ≥ vᵀHv, at second order
 
     def __getitem__(self, rows: Integers) -> "Constraints":
@@ -67,6 +69,7 @@ def proven_bound(known: Constraints, multipliers: Floats, distance: Floats) -> F
         linear = mu * known[rows].prices(np.sign(mu[:, 1]))
         bound[rows] = linear.sum(-1) + inside + tails + _ROUNDING * (np.abs(linear).sum(-1) + inside)
     allowed = (multipliers[:, 0] >= 0) & (multipliers[:, 2] > 0) & (multipliers[:, 3] >= 0)
+    allowed &= (multipliers[:, 1] >= 0) | (known.along >= 0)
     return np.where(allowed & np.isfinite(bound), bound, np.inf)
 
 

@@ -35,7 +35,7 @@ def constraints(miss_probability: Floats, along: Floats, norm: Floats) -> dual.C
 
 
 def solve(miss_probability: Floats, along: Floats, norm: Floats) -> Solution:
-    """Solve a vector of problems, each with `0 < q < ½`."""
+    """Solve a vector of problems, each with `0 < q < ½`. `along` is negative for a ray that surely climbs."""
     known = constraints(miss_probability, along, norm)
     slab = worst_slab(miss_probability, known.along)
     distance, multipliers = slab.distance.copy(), np.full((len(along), 4), np.nan)

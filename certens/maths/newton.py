@@ -57,6 +57,7 @@ def minimise(
             break
         here = _expand(mu[active], r[active])
         sign = np.sign(np.where(mu[active, 1] == 0, here.moments[:, 1], mu[active, 1]))
+        sign[known.along[active] < 0] = 1
         gradient = known[active].prices(sign) - here.moments
         value = here.shifted_miss + (mu[active] * gradient).sum(-1)
 

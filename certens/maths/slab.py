@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from certens.maths.dual import MAX_DISTANCE
 from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
 
 _MARGIN = 1e-10  # every inequality holds by this much, so that rounding cannot turn it
@@ -26,16 +27,12 @@ def zeroth_order(miss_probability: Floats) -> Floats:
 
 
 def worst_slab(miss_probability: Floats, along: Floats) -> Slab:
-    """The slab with this miss probability `q < ½` and `|m·v| = along`, and the distance that it allows."""
+    """The slab with this miss probability `q < ½` and `−m·v = along`, and the distance that it allows."""
     q = miss_probability * (1 + _MARGIN)
     a = along + _MARGIN * largest_gradient(q)
-
-    # φ(upper) − φ(lower) falls convexly in the lower tail's mass, so Newton's method from the left
-    # approaches `a` from above: every iterate is safe.
-    tail = q * 1e-20
-    for _ in range(8):
-        lower, upper = quantile(tail), -quantile(q - tail)
-        tail = tail + np.maximum(pdf(upper) - pdf(lower) - a, 0) / (upper - lower)
+    lower, upper = _edges_downhill(q, np.maximum(a, _MARGIN * largest_gradient(q)))
+    if (uphill := a < 0).any():
+        lower[uphill], upper[uphill] = _edges_uphill(q[uphill], a[uphill])
 
     safe, unsafe = zeroth_order(miss_probability), upper
     for _ in range(36):
@@ -43,3 +40,24 @@ def worst_slab(miss_probability: Floats, along: Floats) -> Slab:
         holds = cdf(lower - middle) + cdf(middle - upper) <= 0.5 - _MARGIN
         safe, unsafe = np.where(holds, middle, safe), np.where(holds, unsafe, middle)
     return Slab(safe, lower, upper)
+
+
+def _edges_downhill(q: Floats, a: Floats) -> tuple[Floats, Floats]:
+    # φ(upper) − φ(lower) falls convexly in the lower tail's mass, so Newton's method from the left
+    # approaches `a` from above: every iterate is safe.
+    tail = q * 1e-20
+    for _ in range(8):
+        lower, upper = quantile(tail), -quantile(q - tail)
+        tail = tail + np.maximum(pdf(upper) - pdf(lower) - a, 0) / (upper - lower)
+    return lower, upper
+
+
+def _edges_uphill(q: Floats, a: Floats) -> tuple[Floats, Floats]:
+    """Under zero the fall is concave, and Newton's method would overshoot. So bisect on the upper edge."""
+    safe = -quantile(q / 2)
+    unsafe = np.maximum(safe, MAX_DISTANCE)
+    for _ in range(40):
+        middle = (safe + unsafe) / 2
+        holds = pdf(middle) - pdf(quantile(q - cdf(-middle))) >= a
+        safe, unsafe = np.where(holds, middle, safe), np.where(holds, unsafe, middle)
+    return quantile(q - cdf(-safe)), safe

@@ -9,7 +9,7 @@ from certens.maths.normal import Floats, Integers
 from certens.maths.threats import WHOLE, Ball, Subspace
 
 ESTIMATORS = ("adaptive", "subgaussian")
-STATISTICS = ("X·Y", "‖X‖₂", "‖Z‖∞", "‖Z‖₁")
+STATISTICS = ("X·Y", "‖X‖₂", "‖Z‖∞", "‖Z‖₁")  # a ray along v has −Z·v, with its sign, in the third place
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def summarise(tally: Tally, balls: Mapping[Ball, Subspace], features: Features |
         per_estimator = []
         for estimator in ESTIMATORS:
             halves = means(tally, estimator)
-            found = {space: _statistics(*map(space.project, halves)) for space in {WHOLE, *balls.values()}}
+            found = {space: _statistics(space, halves) for space in {WHOLE, *balls.values()}}
             per_estimator.append(np.stack([found[space] for space in balls.values()], 1))
         gradient = np.stack(per_estimator, 1)[None]
     if features is not None:
@@ -129,9 +129,11 @@ def extrapolate(summary: Summary, n: int) -> Summary:
     return replace(summary, counts=np.diff(edges, prepend=0), gradient=gradient)
 
 
-def _statistics(x: Floats, y: Floats, z: Floats) -> Floats:
-    z = np.abs(z)
-    return np.stack([(x * y).sum(-1), np.sqrt((x * x).sum(-1)), z.max(-1), z.sum(-1)], -1)
+def _statistics(space: Subspace, halves: tuple[Floats, Floats, Floats]) -> Floats:
+    x, y, z = map(space.project, halves)
+    sizes = np.abs(z)
+    peak = -z[..., 0] if space.ray else sizes.max(-1)
+    return np.stack([(x * y).sum(-1), np.sqrt((x * x).sum(-1)), peak, sizes.sum(-1)], -1)
 
 
 def _curvature(tally: Tally, ball: Ball, features: Features) -> Floats:

@@ -1,4 +1,4 @@
-"""Threats: a norm, alone or on a subspace, and which of their balls contain which."""
+"""Threats: a norm, alone, on a subspace or along a ray, and which of their balls contain which."""
 
 import math
 import re
@@ -22,24 +22,36 @@ _LARGEST_BASIS = 2**28  # numbers; 2 GiB
 
 @dataclass(frozen=True, eq=False)
 class Threat:
-    """A norm on a subspace that is given as an array. Its radius is reported as `"{norm}:{name}"`.
+    """A norm on a subspace or a ray that is given as an array. Its radius is reported as `"{norm}:{name}"`.
 
     `mask` marks the coordinates that may change, and broadcasts to one input's shape. `basis` holds vectors
-    that span the subspace, one a row, flat or shaped like an input; it goes with `l2` only.
+    that span the subspace, one a row, flat or shaped like an input. `direction` is one vector, flat or
+    broadcast to an input's shape: the input may move that way, and not the opposite way. The last two go with
+    `l2` only, and their lengths do not matter.
     """
 
     norm: str
     mask: Any = None
     basis: Any = None
     name: str | None = None
+    direction: Any = None
+
+    @property
+    def full_name(self) -> str:
+        kind = "mask" if self.mask is not None else "basis" if self.basis is not None else "ray"
+        return f"{self.norm}:{self.name or kind}"
 
 
 @dataclass(frozen=True, eq=False)
 class Subspace:
-    """Either flat coordinates or orthonormal rows; with neither, the whole space."""
+    """Either flat coordinates or orthonormal rows; with neither, the whole space.
+
+    A `ray` is the half of a line to which its one row points.
+    """
 
     coordinates: Integers | None = None
     basis: Floats | None = None
+    ray: bool = False
 
     def project(self, vectors: Floats) -> Floats:
         if self.basis is not None:
@@ -74,6 +86,7 @@ class Ball:
     dimension: int
     inside: tuple[int, ...]  # the balls whose subspace contains this one's
     wanted: bool = True  # if not, it spends no α and has only the radius that the others imply
+    ray: bool = False  # one way along a line. No other ball lies inside it
 
     @property
     def scale(self) -> float:
@@ -83,7 +96,8 @@ class Ball:
     @property
     def uses_curvature(self) -> bool:
         """Whether second order can help."""
-        return self.wanted and (self.norm == "l1" or (self.norm == "l2" and self.name != "l2"))
+        is_round_subspace = self.norm == "l2" and self.name != "l2" and not self.ray
+        return self.wanted and (self.norm == "l1" or is_round_subspace)
 
 
 def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[Ball, Subspace]:
@@ -105,7 +119,7 @@ def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[Bal
     for name, (norm, subspace) in every.items():
         inside = tuple(j for j, (_, other) in enumerate(every.values()) if subspace.lies_in(other))
         dimension = len(subspace.project(np.zeros(math.prod(shape))))
-        balls[Ball(name, norm, dimension, inside, name in wanted)] = subspace
+        balls[Ball(name, norm, dimension, inside, name in wanted, subspace.ray)] = subspace
     return balls
 
 
@@ -134,15 +148,22 @@ def _resolve_one(threat: str | Threat, shape: tuple[int, ...]) -> tuple[str, str
         threat = Threat(norm, mask=_named_mask(str(threat), place, shape), name=place)
     if threat.norm not in NORMS:
         raise InputError(f"Unknown norm {threat.norm!r} in a threat. The norms are l1, l2 and linf.")
-    if (threat.mask is None) == (threat.basis is None):
+    if sum(array is not None for array in (threat.mask, threat.basis, threat.direction)) != 1:
         raise InputError(
-            "A Threat takes either a mask or a basis. For the whole space, write 'l2' or the like."
+            "A Threat takes either a mask or a basis or a direction. "
+            "For the whole space, write 'l2' or the like."
         )
     if threat.mask is not None:
-        return f"{threat.norm}:{threat.name or 'mask'}", threat.norm, _from_mask(threat.mask, shape)
+        return threat.full_name, threat.norm, _from_mask(threat.mask, shape)
+    if threat.direction is not None:
+        if threat.norm != "l2":
+            raise InputError(
+                f"A ray is measured in l2, not {threat.norm}. Write Threat('l2', direction=...)."
+            )
+        return threat.full_name, "l2", _from_direction(threat.direction, shape)
     if threat.norm != "l2":
         raise InputError(f"A basis goes with l2 only, as {threat.norm} depends on the axes. Use a mask.")
-    return f"l2:{threat.name or 'basis'}", "l2", _from_basis(threat.basis, shape)
+    return threat.full_name, "l2", _from_basis(threat.basis, shape)
 
 
 def _named_mask(threat: str, place: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -185,6 +206,22 @@ def _from_mask(mask: Any, shape: tuple[int, ...]) -> Subspace:
     if not len(coordinates):
         raise InputError("A threat's mask is empty. Mark at least one coordinate.")
     return Subspace(coordinates=coordinates)
+
+
+def _from_direction(direction: Any, shape: tuple[int, ...]) -> Subspace:
+    vector = as_floats(direction)
+    if vector.shape != (math.prod(shape),):
+        try:
+            vector = np.broadcast_to(vector, shape).ravel()
+        except ValueError:
+            raise InputError(
+                f"A direction of shape {vector.shape} does not fit an input of shape {shape}. "
+                "Give one vector, for all the inputs."
+            ) from None
+    if not np.isfinite(vector).all() or not vector.any():
+        raise InputError("A direction must be finite, and not zero.")
+    vector = vector / np.abs(vector).max()  # squares could underflow
+    return Subspace(basis=vector[None] / np.linalg.norm(vector), ray=True)
 
 
 def _from_basis(basis: Any, shape: tuple[int, ...]) -> Subspace:

@@ -44,6 +44,8 @@ def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float) -
     m0, m1, m2, m3 = mu
     if not ((np.abs([a, eta, *mu]) < _HUGE).all() and 0 <= r <= 12 and min(m0, m3) >= 0 and m2 > 1 / _HUGE):
         return math.inf
+    if a < 0 and m1 < 0:  # a ray's bound has one side
+        return math.inf
     b = math.sqrt(max(min(g, float(largest_gradient(q))) ** 2 - a**2, 0))
     s, weights = _nodes()
     # ψ of a convex function lies under its chords, and −μ₃s² rises at most μ₃h²/4 above its own.

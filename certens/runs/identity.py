@@ -138,8 +138,11 @@ def _scores(found: Tensor) -> Scores:
 def _subspaces(job: Job) -> str:
     digest = hashlib.sha256()
     for ball, space in job.balls.items():
-        # An orthonormal basis is not unique, but its projection of a fixed vector is.
-        if space.basis is not None:
+        if space.basis is not None and space.ray:
+            direction = space.basis / np.abs(space.basis).max() + 0.0
+            digest.update(ball.name.encode() + direction.astype("<f4").tobytes())
+        elif space.basis is not None:
+            # An orthonormal basis is not unique, but its projection of a fixed vector is.
             shadow = space.project(np.cos(np.arange(space.basis.shape[1]))) @ space.basis
             digest.update((shadow.round(5) + 0.0).astype("<f8").tobytes())
         if space.coordinates is not None:

@@ -87,9 +87,9 @@ def _notes(loaded: Loaded, sigma: float, limit: int | None) -> Iterator[str]:
         yield f"member{j}: {' '.join(remarks)}"
 
 
-def read_threat(threat: str) -> str | Threat:
-    """`l2:mask=eyes.npy` and `l2:basis=dct.npy` take their array, and their name, from the file."""
-    found = re.fullmatch(r"(\w+):(mask|basis)=(.+)", threat)
+def read_threat(threat: str | Threat) -> str | Threat:
+    """`l2:mask=eyes.npy`, `l2:basis=dct.npy` and `l2:direction=up.npy` take the file's array and name."""
+    found = isinstance(threat, str) and re.fullmatch(r"(\w+):(mask|basis|direction)=(.+)", threat)
     if not found:
         return threat
     norm, kind, path = found.groups()

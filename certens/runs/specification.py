@@ -77,7 +77,7 @@ class RunSpecification(Specification):
     command = "certify"
 
     settings: RunSettings
-    subspaces: str  # a hash of the masks and bases
+    subspaces: str  # a hash of the masks, bases and directions
     balls: tuple[Ball, ...]
     schedule: Schedule = field(metadata={"called": "looks in its schedule"})
     stopped_for_alpha: float | None = None  # if the inputs stopped early for another α than the settings'

@@ -18,7 +18,7 @@ from benchmarks.coverage import (
     true_radius,
 )
 from certens.certification.job import Job
-from certens.maths import binomial, curvature, estimators
+from certens.maths import binomial, curvature, estimators, tally
 from certens.maths.bounds import bounds
 from certens.settings import Settings
 
@@ -92,7 +92,7 @@ def test_all_first_order_radii_are_covered_together(name, estimator):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-@pytest.mark.parametrize("threat", THREATS)
+@pytest.mark.parametrize("threat", [threat for threat in THREATS if threat != "l2:away"])  # which has no end
 def test_each_threat_is_covered_until_its_gradient_bound_is_broken(threat, estimator, monkeypatch):
     def found():
         return shares("halfspace, diagonal", 150, [threat], estimator=estimator)
@@ -107,6 +107,27 @@ def test_each_threat_is_covered_until_its_gradient_bound_is_broken(threat, estim
 def test_a_broken_gradient_bound_shows_on_every_kind_of_classifier(name, estimator, monkeypatch):
     break_gradient_bounds(monkeypatch, estimator)
     assert not covered(shares(name, 100, estimator=estimator))
+
+
+def test_a_ray_that_climbs_is_covered_until_its_bound_is_broken(monkeypatch):
+    def found():
+        return shares("slab, axis", 100, ["l2:away"], n=10_000)
+
+    honest = found()
+    assert covered(honest)
+    assert np.median(honest["l2:away"]) > 0.85
+    scale(monkeypatch, estimators, "deviation", -1)
+    assert not covered(found())
+
+
+def test_rays_are_not_covered_when_they_lose_their_sign(monkeypatch):
+    def found():
+        return shares("halfspace, axis", 50, ["l2:towards", "l2:away"])
+
+    assert covered(found())
+    honest = tally._statistics
+    monkeypatch.setattr(tally, "_statistics", lambda space, halves: honest(space, [-mean for mean in halves]))
+    assert not covered(found())
 
 
 def test_first_order_is_not_covered_when_the_miss_bound_overspends(monkeypatch):

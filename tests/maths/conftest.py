@@ -15,15 +15,17 @@ def worst_miss():
     """The primal problem: the largest miss probability at distance `r`, as a linear program.
 
     Its classifiers are constant on the cells of a grid and meet the bounds exactly, so the result is
-    attained, and lies a little under the true worst case.
+    attained, and lies a little under the true worst case. A `ray` bounds the gradient along it on one side.
     """
 
-    def solve(q, a, g, r, eta=None):
+    def solve(q, a, g, r, eta=None, ray=False):
         b = np.sqrt(max(g * g - a * a, 0))
         edges, mass, first, second = _cells(np.arange(-4, r + 4, 0.05 if b else 0.005))
         _, across_mass, across_first, _ = _cells(np.linspace(-3.5, 3.5, 36) if b else [])
         rows = [(mass, across_mass), (first, across_mass), (-first, across_mass), (-mass, across_first)]
         limits = [q, a, a, -b]
+        if ray:
+            del rows[2], limits[2]
         if eta is not None:
             rows, limits = [*rows, (second, across_mass)], [*limits, eta]
         gain = np.kron(np.diff(stats.norm.cdf(edges - r)), across_mass)
