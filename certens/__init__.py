@@ -8,31 +8,33 @@ from certens.errors import InputError
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from certens.certification.api import certify as certify
-    from certens.certification.api import predict as predict
+    from certens.api.calls import certify as certify
+    from certens.api.calls import predict as predict
     from certens.certification.monitor import Monitor as Monitor
-    from certens.certification.result import Result as Result
+    from certens.api.result import Result as Result
     from certens.certification.smooth import Smooth as Smooth
+    from certens.api.plane import plot_plane as plot_plane
     from certens.geometry import best_weights as best_weights
     from certens.maths.first_order import first_order_radius as first_order_radius
     from certens.maths.regimes import regimes as regimes
     from certens.maths.threats import Threat as Threat
     from certens.models import load_model as load_model
-    from certens.runs.results import load_run as load_run
+    from certens.api.stored import load_run as load_run
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
-    "certify": "certification.api",
-    "predict": "certification.api",
+    "certify": "api.calls",
+    "predict": "api.calls",
+    "plot_plane": "api.plane",
     "Monitor": "certification.monitor",
     "Smooth": "certification.smooth",
-    "Result": "certification.result",
+    "Result": "api.result",
     "best_weights": "geometry",
     "first_order_radius": "maths.first_order",
     "regimes": "maths.regimes",
     "Threat": "maths.threats",
     "load_model": "models",
-    "load_run": "runs.results",
+    "load_run": "api.stored",
 }
 __all__ = ["InputError", *_HOMES]
 

@@ -26,6 +26,8 @@ from certens.settings import Settings
 _MOMENT_BYTES = 2**32
 _EARLY_SAVING = 15  # about what stopping early saves, when guessing how long a job is
 
+ByIndex = dict[int, int] | Integers  # an input's label need not be there until that input has been read
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -68,7 +70,7 @@ class Job(Smoothing):
         keep: Callable[[Outcome], object],
         withdraw: Withdraw,
         *,
-        labels: dict[int, int] | None = None,
+        labels: ByIndex | None = None,
         gradients: bool = False,
         progress: bool = False,
     ) -> None:
@@ -100,7 +102,7 @@ class Job(Smoothing):
     def _expected_samples(self) -> int:
         return self.settings.n0 + self.method.n // (_EARLY_SAVING if self.settings.stops_early else 1)
 
-    def _finished(self, labels: dict[int, int] | None, tallies: list[Tally]) -> NDArray[np.bool_]:
+    def _finished(self, labels: ByIndex | None, tallies: list[Tally]) -> NDArray[np.bool_]:
         summary = Summary.join([summarise(tally, self.balls) for tally in tallies])
         rule = self.method.schedule, self.method.alpha, self._targets, self._tolerance
         done = stopping.finished(summary.misses, summary.samples[:, None], *rule)
@@ -124,5 +126,5 @@ class Job(Smoothing):
         return features
 
 
-def labels_of(summary: Summary, labels: dict[int, int]) -> Integers:
+def labels_of(summary: Summary, labels: ByIndex) -> Integers:
     return np.array([labels[index] for index in summary.index.tolist()])

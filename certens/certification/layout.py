@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +11,9 @@ from certens.maths.regimes import as_floats
 from certens.maths.threats import Threat
 
 
-def threats_channels_first(threats: Any, shape: Sequence[int]) -> list[Any]:
+def threats_channels_first(threats: Sequence[str | Threat], shape: Sequence[int]) -> list[str | Threat]:
     """`shape` is (height, width, channels). An array that fits only the model's layout is left in it."""
-    listed = [threats] if isinstance(threats, str | Threat) else threats
-    return [
-        _moved(threat, tuple(shape)) if isinstance(threat, Threat) else threat
-        for threat in dict.fromkeys(listed)
-    ]
+    return [_moved(threat, tuple(shape)) if isinstance(threat, Threat) else threat for threat in threats]
 
 
 def gradient_channels_last(outcome: Outcome) -> Outcome:

@@ -28,24 +28,34 @@ class Indexed:
     read: Callable[[int], Pair]
 
 
-def pairs(data: Any, longest: int) -> Indexed | Iterator[Pair]:
+def pairs(data: Any, longest: int, split: Callable[[Any], Pair] | None = None) -> Indexed | Iterator[Pair]:
     """The pairs in two tensors, a data set, a `DataLoader`, or an iterable of pairs or batches.
 
     What has no indices is a stream, of at most `longest` pairs. A loader gives those that its sampler covers
-    on any rank, in the data set's order, and neither its generator nor its workers are touched.
+    on any rank, in the data set's order, and neither its generator nor its workers are touched. `split` takes the
+    place of `fields` for data with indices.
     """
+    split = split or fields
     if isinstance(data, Tensor | np.ndarray | str) or not (_has_indices(data) or isinstance(data, Iterable)):
         raise InputError(f"Inputs and their labels are needed, not a {type(data).__name__}. {_HOW}")
-    if _is_two_columns(data):
-        inputs, labels = fields(data)
-        if np.ndim(labels) == 0 or len(labels) != len(inputs):
-            raise InputError(f"Give {len(inputs)} integer labels, one an input, not {np.size(labels)}.")
+    if found := two_columns(data):
+        inputs, labels = found
         return Indexed(len(inputs), lambda index: (inputs[index], labels[index]))
     if isinstance(data, DataLoader):
-        return _of_loader(data, longest)
+        return _of_loader(data, longest, split)
     if _has_indices(data) and not (isinstance(data, list | tuple) and data and _is_batch(data[0])):
-        return Indexed(len(data), lambda index: fields(data[index]))
+        return Indexed(len(data), lambda index: split(data[index]))
     return _stream(data, longest)
+
+
+def two_columns(data: Any) -> Pair | None:
+    """The inputs and as many labels, if the data is those two."""
+    if not _is_two_columns(data):
+        return None
+    inputs, labels = fields(data)
+    if np.ndim(labels) == 0 or len(labels) != len(inputs):
+        raise InputError(f"Give {len(inputs)} integer labels, one an input, not {np.size(labels)}.")
+    return inputs, labels
 
 
 def columns(data: Any) -> Pair:
@@ -74,20 +84,24 @@ def plain_label(label: Any) -> Any:
     return np.array(label.tolist() if isinstance(label, Tensor) else label).squeeze()
 
 
-def _of_loader(loader: DataLoader[Any], longest: int) -> Indexed | Iterator[Pair]:
+def _of_loader(loader: DataLoader[Any], longest: int, split: Callable[[Any], Pair]) -> Indexed | Iterator[Pair]:
     dataset = loader.dataset
     options: dict[str, Any] = {"collate_fn": loader.collate_fn, "generator": torch.Generator()}
     if isinstance(dataset, IterableDataset):
         return _stream(DataLoader(dataset, loader.batch_size, **options), longest)
     if loader.batch_sampler is None:  # it is the data set or the sampler that makes the batches
         visited = _visited(loader.sampler, dataset, longest, batched=False)
-        return _stream(DataLoader(dataset, None, sampler=visited, **options), longest)
+        if visited and isinstance(visited[0], list | tuple):
+            in_order = [[index] for index in sorted({int(index) for batch in visited for index in batch})]
+        else:
+            in_order = sorted(set(visited))
+        return _stream(DataLoader(dataset, None, sampler=in_order, **options), longest)
     indices = sorted(set(_visited(loader.batch_sampler, dataset, longest, batched=True)))
 
     def read(position: int) -> Pair:
         (batch,) = DataLoader(dataset, sampler=[indices[position]], **options)
-        inputs, labels = fields(batch)
-        return inputs[0], labels[0]
+        inputs, labels = split(batch)
+        return inputs[0], None if labels is None else labels[0]
 
     return Indexed(len(indices), read)
 
@@ -115,9 +129,7 @@ def _has_indices(data: Any) -> bool:
 
 
 def _is_two_columns(data: Any) -> bool:
-    return isinstance(data, Mapping) or bool(
-        isinstance(data, Sequence) and data and hasattr(data[0], "shape")
-    )
+    return isinstance(data, Mapping) or bool(isinstance(data, Sequence) and data and hasattr(data[0], "shape"))
 
 
 def _is_batch(item: Any) -> bool:

@@ -18,7 +18,7 @@ from certens.errors import InputError
 from certens.maths.normal import Integers
 from certens.runs import identity
 from certens.runs.lines import Head
-from certens.runs.loading import load
+from certens.runs.loading import Loaded, load
 from certens.runs.specification import S, Specification, check_settings
 from certens.runs.store import Append, Store, Withdrawal
 
@@ -37,12 +37,12 @@ class Attempt(ABC, Generic[S, J, R]):
     store: R
 
     def __init__(
-        self, settings: S, folder: Path, *, only: Sequence[int] | None = None, progress: bool = True
+        self, settings: S, folder: Path, *, loaded: Loaded | None = None, only: Sequence[int] | None = None, progress: bool = True
     ) -> None:
-        """`only` takes the place of the settings' shard."""
+        """`loaded` takes the place of the files that the settings name, and `only` of their shard."""
         found = self.kind.find(folder)
         self.settings, self.progress = settings, progress
-        self.loaded = load(settings, tell=progress)
+        self.loaded = loaded or load(settings, tell=progress)
         shard, shards = settings.share()
         self.mine = self.loaded.indices[shard::shards] if only is None else only
         spec = self._prepare(found)

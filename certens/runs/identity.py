@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import certens
 from certens.certification.job import Job
 from certens.certification.smoothing import Smoothing
 from certens.data.arrays import ArrayDataset
+from certens.engine.copies import unwrapped
 from certens.errors import InputError
-from certens.models import fingerprint
+from certens.models import Classifier, at_sigma, fingerprint
 from certens.runs.lines import Head
 from certens.runs.loading import Loaded
 from certens.runs.probe import Scores, noisy_rows
@@ -37,8 +38,8 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
     Any other setting stays as it was given, and so is compared as it was given.
     """
     chosen: dict[str, Any] = {
-        "checkpoints": [fingerprint(member) for member in loaded.members],
-        "normalize": [member.normalization.name for member in loaded.members],
+        "checkpoints": [fingerprint(member) for member in _members(job, loaded)],
+        "normalize": [_normalization(member) for member in _members(job, loaded)],
         "data": loaded.dataset.fingerprint(),
         "sigma": job.sigma,
         "weights": job.panel.weights,
@@ -75,7 +76,7 @@ def specify_predictions(job: Smoothing, loaded: Loaded, settings: PredictSetting
 def origin(job: Smoothing, loaded: Loaded, settings: S) -> dict[str, Any]:
     return {
         "checkpoints": list(map(str, settings.checkpoints)),
-        "architectures": [member.architecture for member in loaded.members],
+        "architectures": list(map(_architecture, loaded.members)),
         "data": str(settings.data),
         "split": loaded.dataset.split,
         "shape": loaded.dataset.shape,
@@ -95,7 +96,7 @@ def check_specification(store: Store[Any], given: Specification, loaded: Loaded)
         return
     store.spec.check_same(replace(given, models=None), store.folder)
     recorded = store.manifest.origin.get("architectures", ())
-    architectures = [member.architecture for member in loaded.members]
+    architectures = list(map(_architecture, loaded.members))
     check_same(f"The run in {store.folder}", Models(recorded, ()), Models(tuple(architectures), ()))
     path = store.folder / "models.json"
     write_once(path, msgspec.json.encode(given.models) + b"\n")
@@ -107,26 +108,46 @@ def check_specification(store: Store[Any], given: Specification, loaded: Loaded)
 
 
 def input_hash(image: Tensor) -> str:
-    return hashlib.sha256(image.contiguous().numpy().data).hexdigest()[:16]
+    return hashlib.sha256(image.cpu().contiguous().numpy().data).hexdigest()[:16]
 
 
 def check_inputs(store: Store[Any], heads: Iterable[Head], loaded: Loaded) -> None:
-    """Refuse data in which one of these finished inputs has changed: a large folder's hash is of a sample."""
+    """Refuse data in which one of these finished inputs has changed: some data's hash is of a sample."""
     if isinstance(loaded.dataset, ArrayDataset):  # its hash is of every byte
         return
-    hashes = {head.idx: head.input for head in heads if head.input}
-    for index, image in zip(hashes, loaded.dataset.images(hashes), strict=True):
-        if input_hash(image) != hashes[index]:
+    # A stream with a smaller limit than before ends before some of them.
+    stored = {head.idx: head for head in heads if head.input and head.idx < len(loaded.dataset)}
+    indices = sorted(stored)
+    for index, image in zip(indices, loaded.dataset.images(indices), strict=True):
+        if input_hash(image) != stored[index].input or loaded.dataset.labels[index] != stored[index].label:
             raise InputError(
                 f"The run in {store.folder} was started with other data: image {index} of "
                 f"{loaded.dataset.name} has changed since.\nRestore it, or choose another --out."
             )
 
 
+def _members(job: Smoothing, loaded: Loaded) -> list[nn.Module]:
+    """As they are sampled, and without the wrappers that do not change what they compute."""
+    return at_sigma(map(unwrapped, loaded.members), job.sigma)
+
+
+def _normalization(member: nn.Module) -> str:
+    return member.normalization.name if isinstance(member, Classifier) else "none"
+
+
+def _architecture(member: nn.Module) -> str:
+    inner = unwrapped(member)
+    return inner.architecture if isinstance(inner, Classifier) else type(inner).__name__
+
+
+def _source(member: nn.Module) -> str:
+    return member.source if isinstance(member, Classifier) else type(member).__name__
+
+
 def _models(job: Smoothing, loaded: Loaded) -> Models:
     images = loaded.dataset.images(range(min(_PROBE_IMAGES, len(loaded.dataset))))
-    probe = torch.from_numpy(noisy_rows([image.numpy() for image in images], _PROBE_ROWS, job.sigma))
-    sources = tuple(member.source for member in loaded.members)
+    probe = torch.from_numpy(noisy_rows([image.cpu().numpy() for image in images], _PROBE_ROWS, job.sigma))
+    sources = tuple(map(_source, _members(job, loaded)))
     return Models(sources, tuple(None if found is None else _scores(found) for found in job.scores(probe)))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from certens.certification.inputs import choose_sigma
 from certens.certification.units import check_values, units_warning
@@ -23,7 +23,7 @@ _EXAMPLES = 13
 
 @dataclass(frozen=True)
 class Loaded:
-    members: list[Classifier]
+    members: Sequence[nn.Module]
     dataset: Dataset
     indices: range  # the inputs that were asked for
     examples: Tensor  # the data set's first few, so that every shard and attempt probes the same
@@ -39,7 +39,7 @@ def load(settings: Sources, *, tell: bool = True) -> Loaded:
     dataset = open_dataset(
         settings.data, split=settings.split, classes=settings.classes, labels=settings.labels
     )
-    examples = _examples(dataset)
+    examples = first_examples(dataset)
     denoiser = None if settings.denoiser is None else load_denoiser(settings.denoiser)
     members = [
         load_model(
@@ -55,22 +55,21 @@ def load(settings: Sources, *, tell: bool = True) -> Loaded:
     wishes = [member.preprocessing for member in members if member.preprocessing is not None]
     prepared = dataset.prepared_by(wishes[0] if wishes else None)
     if prepared is not dataset:
-        dataset, examples = prepared, _examples(prepared)
+        dataset, examples = prepared, first_examples(prepared)
     sigma = choose_sigma(settings.sigma, members)
-    loaded = Loaded(
-        at_sigma(members, sigma), dataset, range(0, len(dataset), settings.skip)[: settings.limit], examples
-    )
+    members = at_sigma(members, sigma)
+    loaded = Loaded(members, dataset, range(0, len(dataset), settings.skip)[: settings.limit], examples)
     if tell:
-        for line in _notes(loaded, sigma, settings.limit):
+        for line in _notes(loaded, members, sigma, settings.limit):
             note(line)
     return loaded
 
 
-def _examples(dataset: Dataset) -> Tensor:
+def first_examples(dataset: Dataset) -> Tensor:
     return torch.stack(list(dataset.images(range(min(_EXAMPLES, len(dataset))))))
 
 
-def _notes(loaded: Loaded, sigma: float, limit: int | None) -> Iterator[str]:
+def _notes(loaded: Loaded, members: Sequence[Classifier], sigma: float, limit: int | None) -> Iterator[str]:
     if loaded.dataset.split is not None:
         yield f"Reading the split {loaded.dataset.split}."
     yield from loaded.dataset.notes
@@ -78,7 +77,7 @@ def _notes(loaded: Loaded, sigma: float, limit: int | None) -> Iterator[str]:
         yield f"The limit is {limit}, but the data has only {len(loaded.indices)} inputs to take."
     if warning := units_warning(loaded.examples, loaded.members):
         yield warning
-    for j, member in enumerate(loaded.members):
+    for j, member in enumerate(members):
         remarks = list(member.notes)
         if member.size is not None and loaded.examples.shape[2:] != member.size:
             remarks.append("It resizes after the noise, so the radii are in the input's pixels.")

@@ -1,5 +1,6 @@
 """Predictions for a data set: one CSV file, made from the records in a folder beside it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from certens.certification.smoothing import Answers, Smoothing, check_predictabl
 from certens.errors import InputError
 from certens.runs import identity
 from certens.runs.attempt import Attempt
+from certens.runs.loading import Loaded
 from certens.runs.settings import PredictSettings
 from certens.runs.specification import PredictSpecification
 from certens.runs.store import Store
@@ -76,7 +78,7 @@ class Predicting(Attempt[PredictSettings, Smoothing, Predictions]):
         self._save(found.index, np.full(len(fields), self.settings.n), found.forms, fields)
 
 
-def predict_to_file(settings: PredictSettings) -> tuple[Predictions, list[Row] | None]:
+def predict_to_file(settings: PredictSettings, *, loaded: Loaded | None = None, only: Sequence[int] | None = None, progress: bool = True) -> tuple[Predictions, list[Row] | None]:
     """Predict what this shard still lacks. Also returns the file's rows, once every shard is done."""
     check_predictable(settings)
     path = Path(settings.out).expanduser()
@@ -84,7 +86,7 @@ def predict_to_file(settings: PredictSettings) -> tuple[Predictions, list[Row] |
         raise InputError(f"{path} is a folder, and predictions go into a file. Choose another --out.")
     folder = path.with_name(path.name + _SUFFIX)
     _own_files(folder).check(path)
-    attempt = Predicting(settings, folder)
+    attempt = Predicting(settings, folder, loaded=loaded, only=only, progress=progress)
     attempt.work()
     if attempt.is_last():
         return attempt.store, attempt.store.write_table()

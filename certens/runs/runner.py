@@ -34,7 +34,7 @@ class Certifying(Attempt[RunSettings, Job, Run]):
             self.todo,
             self._keep,
             self._withdraw,
-            labels={index: int(self.loaded.dataset.labels[index]) for index in self.todo},
+            labels=self.loaded.dataset.labels,
             gradients=self.settings.keep_gradients,
             progress=self.progress,
         )
@@ -52,6 +52,7 @@ class Certifying(Attempt[RunSettings, Job, Run]):
 def certify_run(
     settings: RunSettings,
     *,
+    loaded: Loaded | None = None,
     progress: bool = True,
     only: Sequence[int] | None = None,
     saved: Callable[[], object] = lambda: None,
@@ -60,7 +61,7 @@ def certify_run(
 
     Also returns the tables, unless other shards still have some of the settings' inputs to do.
     """
-    attempt = Certifying(settings, Path(settings.out), only=only, progress=progress)
+    attempt = Certifying(settings, Path(settings.out), loaded=loaded, only=only, progress=progress)
     run = attempt.store
     try:
         attempt.work(saved)

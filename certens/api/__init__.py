@@ -1,0 +1,1 @@
+"""What a Python program calls: `certify`, `predict`, `load_run`, and their result."""
