@@ -36,21 +36,17 @@ class Options:
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "report", arguments, "sources")
-    from certens.reports import accuracy
-    from certens.reports.ensembles import ensemble_sheets
     from certens.reports.formats import FORMATS
-    from certens.reports.sources import read_sources
+    from certens.reports.reading import read_sources
+    from certens.reports.tables import report
+    from certens.reports.view import View
 
     sources = read_sources(options.sources, options.names)
-    radii = options.radii or accuracy.default_radii(sources)
-    sheets = accuracy.accuracy_sheets(sources, radii, options.linf_radii, options.confidence)
-    if any(source.regimes for source in sources):
-        sheets += ensemble_sheets(sources, options.confidence)
-    (render, suffix), notes = FORMATS[options.format], accuracy.notes(sources)
-    text = render(sheets, notes)
+    text = report(
+        sources, View(options.radii, options.linf_radii, confidence=options.confidence), options.format
+    )
+    _, suffix = FORMATS[options.format]
     print(text, end="")
-    for line in notes if options.format == "csv" else ():
-        note(line)
     if options.out:
         from certens.reports.plots import plot_files
 

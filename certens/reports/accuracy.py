@@ -1,123 +1,104 @@
-"""The tables of certified accuracy: runs and logs side by side, and the best of them."""
+"""The tables of certified accuracy: the short one, the full one with the best of its rows, and by class."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from certens.errors import InputError
 from certens.reports.formats import Row, Sheet
-from certens.reports.measures import (
-    ACCURACY,
-    Measure,
-    average_radius,
-    certified,
-    floor_text,
-    radius_decimals,
-    share,
-    share_of,
-)
-from certens.reports.sources import Curve, Source, same_data, same_inputs
+from certens.reports.labels import Labels
+from certens.reports.measures import ACCURACY, Measure, average_radius, certified, share, share_of
+from certens.reports.sources import Curve, Source, contests, groups, same_inputs
+from certens.reports.view import Scale, View
 
-_STEPS = 6
+_SHARES = "Shares of all the inputs, abstentions included. ACR is the average certified radius."
 _BEST = (
-    "At each radius, the highest of the given runs and logs: the best over σ, if they differ only in σ. "
-    "It is chosen on the test inputs, and is no single classifier's."
+    "At each radius, the highest of the given runs and logs that have the same α: the best over σ, if they "
+    "differ only in σ. It is chosen on the test inputs, and is no single classifier's."
 )
 
 
-def default_radii(sources: Sequence[Source]) -> list[float]:
-    """The targets of the runs that stopped early, or else round steps over the range of the radii."""
-    if targets := {radius for source in sources if source.stops_early for radius in source.targets}:
-        return sorted(targets)
-    largest = [max((c.radius * c.correct).max() / c.scale for c in source.curves) for source in sources]
-    if not max(largest):
-        return [0.0]
-    least = (float(np.median(largest)) or max(largest)) / _STEPS
-    power = math.floor(math.log10(least))
-    step = next(step for step in (float(f"{m}e{power}") for m in (1, 2.5, 5, 10)) if step >= least)
-    return [float(f"{k * step:.6g}") for k in range(_STEPS + 1) if k * step <= max(largest)]
-
-
-def source_labels(sources: Sequence[Source]) -> dict[Source, dict[str, str]]:
-    """What starts each row. If the sources cover different inputs, a letter tells each set of them."""
-    sets, labels = _groups(sources, same_inputs), {}
-    for source in sources:
-        place = next(j for j, group in enumerate(sets) if source in group)
-        letter = f" ({chr(ord('A') + place % 26) * (1 + place // 26)})" * (len(sets) > 1)
-        sigma = "" if source.sigma is None else f"{source.sigma:g}"
-        labels[source] = {"source": source.name, "σ": sigma, "inputs": _inputs(source) + letter}
-    return labels
-
-
-def notes(sources: Sequence[Source]) -> list[str]:
-    """Whatever keeps the figures from being compared at face value."""
-    found = []
-    if len(_groups(sources, same_inputs)) > 1:
-        found.append("These cover different inputs. Only rows with the same letter cover the same ones.")
-    for source in sources:
-        own = list(source.notes)
-        if source.stops_early:
-            targets = ", ".join(f"{radius:g}" for radius in source.targets)
-            own.append(
-                "It stopped early, so the figures marked ≥ are lower bounds: the average radius, and the "
-                f"accuracy at {f'any radius but {targets}' if targets else 'every radius'}."
-            )
-        found += [f"About {source.name}: {' '.join(own)}"] if own else []
-    return found
-
-
-def accuracy_sheets(
-    sources: Sequence[Source], radii: Sequence[float], linf_radii: Sequence[float], confidence: float
-) -> list[Sheet]:
-    """ℓ∞ has tables of its own: at `linf_radii`, or else at `radii` over the root of the dimension."""
-    labels, sheets = source_labels(sources), []
-    by_scale: dict[float | None, list[tuple[Source, Curve]]] = defaultdict(list)
-    for source in sources:
-        for curve in source.curves:
-            by_scale[curve.scale if curve.threat.startswith("linf") else None].append((source, curve))
-    for scale, curves in sorted(by_scale.items(), key=lambda item: item[0] is not None):
-        if scale and linf_radii:
-            asked = [(radius, radius / scale) for radius in linf_radii]
-        else:
-            decimals = radius_decimals(scale or 1) - 1
-            asked = [(float(floor_text(r * scale, decimals)) if scale else r, r) for r in radii]
-        entries = [
-            (source, curve, order, _measures(source, curve, asked, confidence))
-            for source, curve, order in _beside_zeroth(curves)
-        ]
+def short_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list[Sheet]:
+    """A row for each threat, source and chosen classifier, with the best of each column in bold."""
+    contest, sheets = contests(labels.sources), []
+    for scale in scales:
+        threats = list(dict.fromkeys(curve.threat for _, curve in scale.curves))
+        entries = sorted(scale.curves, key=lambda entry: threats.index(entry[1].threat))
+        table = [_measures(source, curve, scale, view.confidence or 0) for source, curve in entries]
+        table = _best_in_bold(table, [(contest[source], curve.threat) for source, curve in entries])
         rows = [
-            Row(labels[source] | {"classifier": c.classifier, "threat": c.threat, "order": order}, measures)
-            for source, c, order, measures in entries
+            labels.row(source, measures, classifier=curve.classifier, threat=curve.threat)
+            for (source, curve), measures in zip(entries, table, strict=True)
         ]
-        against = " against linf" * bool(scale)
-        caption = _caption(confidence, scaled=scale not in (None, 1) and not linf_radii)
-        sheets.append(Sheet(f"Certified accuracy{against} (%)", rows, caption))
-        if best := _best(entries):
-            sheets.append(Sheet(f"Best certified accuracy{against} (%)", best, _BEST))
+        caption = _caption(view.confidence or 0)
+        if any(measure.is_bold for measures in table for measure in measures):
+            rivals = " among rows with the same α and data" if len(set(contest.values())) > 1 else ""
+            caption += f" Bold is the best for a threat{rivals}."
+        sheets.append(Sheet(f"Certified accuracy{scale.against} (%)", rows, caption))
     return sheets
 
 
-def _inputs(source: Source) -> str:
-    coverage = source.coverage
-    if not coverage or coverage.is_complete:
-        return str(len(source))
+def full_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list[Sheet]:
+    """Every row with its intervals and abstentions, beside order 0 from the same samples."""
+    sheets = []
+    for scale in scales:
+        entries = [
+            (source, curve, order, [*_measures(source, curve, scale, view.level), _abstained(source, curve)])
+            for source, curve, order in _beside_zeroth(scale.curves)
+        ]
+        rows = [
+            labels.row(source, measures, classifier=curve.classifier, threat=curve.threat, order=order)
+            for source, curve, order, measures in entries
+        ]
+        sheets.append(Sheet(f"Certified accuracy{scale.against} (%)", rows, _caption(view.level)))
+        if best := _best(entries):
+            sheets.append(Sheet(f"Best certified accuracy{scale.against} (%)", best, _BEST))
+    return sheets
+
+
+def class_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list[Sheet]:
+    """The rows of the accuracy table, for the inputs of each label."""
+    sheets = []
+    for scale in scales:
+        rows = [
+            labels.row(
+                source,
+                _measures(source, part, scale, view.confidence or 0),
+                classifier=curve.classifier,
+                threat=curve.threat,
+                **{"class": str(label), "inputs": str(len(part.radius))},
+            )
+            for source, curve in scale.curves
+            for label, part in _by_class(source, curve).items()
+        ]
+        caption = _caption(view.confidence or 0).replace("all the inputs", "the class's inputs")
+        sheets.append(Sheet(f"Certified accuracy{scale.against} by class (%)", rows, caption))
+    return sheets
+
+
+def _by_class(source: Source, curve: Curve) -> dict[int, Curve]:
+    label = source.rows[curve.classifier].get("label")
+    if label is None:
+        raise InputError(f"{source.name} has no column label, so it has no table by class.")
+    order = np.argsort(label, kind="stable")
+    classes, starts = np.unique(label[order], return_index=True)
+    return {
+        int(each): replace(curve, radius=curve.radius[own], correct=curve.correct[own], zeroth=None)
+        for each, own in zip(classes, np.split(order, starts[1:]), strict=True)
+    }
+
+
+def _caption(confidence: float) -> str:
+    if not confidence:
+        return _SHARES
     return (
-        f"{len(source)}, incomplete"
-        if coverage.unrequested
-        else f"{len(source)} of {len(coverage.requested)}"
+        f"{_SHARES} ± covers the {100 * confidence:g}% confidence interval for the sampling of test inputs."
     )
 
 
-def _caption(confidence: float, scaled: bool) -> str:
-    caption = "Shares of all the inputs, abstentions included."
-    if confidence:
-        caption += f" ± covers the {100 * confidence:g}% confidence interval for the sampling of test inputs."
-    return caption + " The radii are those for l2, scaled to the dimension." * scaled
-
-
-def _beside_zeroth(curves: list[tuple[Source, Curve]]) -> list[tuple[Source, Curve, str]]:
+def _beside_zeroth(curves: Sequence[tuple[Source, Curve]]) -> list[tuple[Source, Curve, str]]:
     """Each curve and its order, with one of zeroth order ahead of each classifier's."""
     found, shown = [], set()
     for source, curve in curves:
@@ -130,29 +111,44 @@ def _beside_zeroth(curves: list[tuple[Source, Curve]]) -> list[tuple[Source, Cur
     return found
 
 
-def _measures(
-    source: Source, curve: Curve, asked: list[tuple[float, float]], confidence: float
-) -> list[Measure]:
-    """`asked` pairs each radius in the curve's own norm with the ℓ2 radius that it stands for."""
-    counts, total = certified(curve, [radius for radius, _ in asked]).tolist(), len(curve.radius)
+def _measures(source: Source, curve: Curve, scale: Scale, confidence: float) -> list[Measure]:
+    """The accuracy at each radius, and then the average radius."""
+    counts, total = certified(curve, scale.radii).tolist(), len(curve.radius)
     measures = [
         replace(share(ACCURACY, count, total, confidence), radius=radius, bound="≥" * source.falls_short(l2))
-        for count, (radius, l2) in zip(counts, asked, strict=True)
+        for count, radius, l2 in zip(counts, scale.radii, scale.l2_radii, strict=True)
     ]
-    measures.append(replace(average_radius(curve, confidence), bound="≥" * source.is_lower_bound))
+    return [*measures, replace(average_radius(curve, confidence), bound="≥" * source.is_lower_bound)]
+
+
+def _abstained(source: Source, curve: Curve) -> Measure:
     abstains = source.rows[curve.classifier].get("predict", np.where(curve.radius > 0, 0, -1)) < 0
-    return [*measures, replace(share_of("abstained", abstains), bound="≤" * source.is_lower_bound)]
+    return replace(share_of("abstained", abstains), bound="≤" * source.is_lower_bound)
+
+
+def _best_in_bold(table: list[list[Measure]], contest: Sequence[object]) -> list[list[Measure]]:
+    """Rows with the same `contest` compete. Where they all draw, none wins."""
+    marked = []
+    for measures, own in zip(table, contest, strict=True):
+        rivals = [row for row, other in zip(table, contest, strict=True) if other == own]
+        columns = ([each.value for each in column] for column in zip(*rivals, strict=True))
+        marked.append(
+            [
+                replace(measure, is_bold=min(values) < measure.value == max(values))
+                for measure, values in zip(measures, columns, strict=True)
+            ]
+        )
+    return marked
 
 
 def _best(entries: list[tuple[Source, Curve, str, list[Measure]]]) -> list[Row]:
-    """For each data set and threat, over the sources' main classifiers, and over the others by name."""
-    families = _groups(list(dict.fromkeys(entry[0] for entry in entries)), same_data)
+    """For each data set, α and threat, over the sources' main classifiers, and over the others by name."""
+    contest = contests(list(dict.fromkeys(entry[0] for entry in entries)))
     rivals: dict[tuple[int, str, str], dict[Source, tuple[str, list[Measure]]]] = defaultdict(dict)
     for source, curve, order, measures in entries:
         if curve.zeroth is None or order != "0":  # the row of zeroth order is for comparison only
-            family = next(j for j, group in enumerate(families) if source in group)
             role = "" if curve.classifier == source.main else curve.classifier
-            rivals[family, role, curve.threat][source] = curve.classifier, measures
+            rivals[contest[source], role, curve.threat][source] = curve.classifier, measures
     rows = []
     for (*_, threat), group in rivals.items():
         if len(group) < 2:
@@ -167,19 +163,10 @@ def _best(entries: list[tuple[Source, Curve, str, list[Measure]]]) -> list[Row]:
         labels = {
             "source": f"best of {len(group)}",
             "inputs": str(len(next(iter(group))))
-            if len(_groups(list(group), same_inputs)) == 1
+            if len(groups(list(group), same_inputs)) == 1
             else "different",
             "classifier": " or ".join(dict.fromkeys(name for name, _ in group.values() if name)),
         }
-        rows.append(Row(labels | {"threat": threat}, measures))
+        alpha = next(iter(group)).alpha
+        rows.append(Row(labels | {"threat": threat}, measures, {"α": f"{alpha:g}" if alpha else ""}))
     return rows
-
-
-def _groups(sources: Sequence[Source], alike: Callable[[Source, Source], bool]) -> list[list[Source]]:
-    groups: list[list[Source]] = []
-    for source in sources:
-        if home := next((group for group in groups if all(alike(source, other) for other in group)), None):
-            home.append(source)
-        else:
-            groups.append([source])
-    return groups

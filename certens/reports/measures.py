@@ -24,8 +24,23 @@ class Measure:
     interval: tuple[float, float] | None = None
     radius: float | None = None
     decimals: int | None = None
-    bound: str = ""  # "≥" or "≤" if the run stopped before it knew more
+    bound: str = ""  # "≥" or "≤" if the run stopped before it knew more; "≈" for a difference of such figures
     best: str = ""  # the source that gave it, if it is the best of several
+    heading: str = ""  # for people, if it is not the statistic
+    is_bold: bool = False
+    is_difference: bool = False
+
+    def value_text(self) -> str:
+        """A share in per cent."""
+        text = floor_text(self.value, self.decimals) if self.decimals else f"{100 * self.value:.1f}"
+        return f"+{text}" if self.is_difference and self.value > 0 else text.replace("-", "−")
+
+    def width_text(self) -> str:
+        """The longer side of the interval, rounded up."""
+        low, high = self.interval or (self.value, self.value)
+        width = max(self.value - low, high - self.value) * (1 if self.decimals else 100)
+        digits = self.decimals or 1
+        return f"{math.ceil(width * 10**digits) / 10**digits:.{digits}f}"
 
 
 def certified(curve: Curve, radii: ArrayLike) -> Integers:
@@ -41,12 +56,19 @@ def certified_accuracy(curve: Curve, radii: ArrayLike) -> Floats:
 
 def average_radius(curve: Curve, confidence: float = 0) -> Measure:
     """The sum of the correct inputs' radii over the number of all inputs, with Student's interval."""
-    radii, interval = np.where(curve.correct, curve.radius, 0), None
-    mean = float(radii.mean())
-    if confidence and len(radii) > 1:
-        width = special.stdtrit(len(radii) - 1, (1 + confidence) / 2) * radii.std(ddof=1) / len(radii) ** 0.5
-        interval = max(mean - float(width), 0.0), mean + float(width)
-    return Measure(AVERAGE_RADIUS, mean, interval, decimals=radius_decimals(curve.scale))
+    mean, interval = mean_of(curve.credit, confidence)
+    if interval:
+        interval = max(interval[0], 0.0), interval[1]
+    return Measure(AVERAGE_RADIUS, mean, interval, decimals=radius_decimals(curve.scale), heading="ACR")
+
+
+def mean_of(values: Floats, confidence: float) -> tuple[float, tuple[float, float] | None]:
+    """The mean, and Student's two-sided interval for it."""
+    mean, count = float(values.mean()), len(values)
+    if not confidence or count < 2:
+        return mean, None
+    width = float(special.stdtrit(count - 1, (1 + confidence) / 2) * values.std(ddof=1) / count**0.5)
+    return mean, (mean - width, mean + width)
 
 
 def share(statistic: str, count: int, total: int, confidence: float = 0) -> Measure:

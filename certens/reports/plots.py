@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from certens.reports.accuracy import source_labels
 from certens.reports.formats import NORM_SYMBOLS
+from certens.reports.labels import Labels
 from certens.reports.measures import certified_accuracy
 from certens.reports.sources import Curve, Source, split
 
@@ -56,7 +56,7 @@ def plot_files(sources: Sequence[Source]) -> dict[str, bytes]:
 
 
 def _figures(sources: Sequence[Source]) -> Iterator[tuple[str, Figure]]:
-    names, labels = {}, source_labels(sources)
+    names, labels = {}, {s: Labels(sources).row(s, []).labels for s in sources}
     for source, own in labels.items():
         details = [source.main] * (len(source.rows) > 1) + [f"σ = {own['σ']}"] * bool(
             own["σ"] and "σ" not in source.name

@@ -1,26 +1,33 @@
 """Runs and logs in one form: for each classifier and threat, a radius at each input."""
 
-import os
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from certens.errors import InputError
+from certens.maths.bounds import Method
 from certens.maths.normal import Floats, Integers
+from certens.maths.panel import Panel
 from certens.maths.threats import column_name
-from certens.reports.logs import read_log
 from certens.runs.coverage import Coverage
-from certens.runs.specification import RunSpecification
-from certens.runs.store import TABLES, Run
-from certens.runs.tables import Tables, read
+from certens.runs.names import check_names
+from certens.runs.store import Run
+from certens.runs.tables import Tables
 
 Columns = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class About:
+    """What a report must know of a certification, beside its tables."""
+
+    method: Method
+    panel: Panel
+    precision: str
+    decided_radii: Sequence[float] = ()  # the targets, if the inputs stopped early
+    member_names: Sequence[str] = ()  # to show in the place of member0, member1, ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +40,11 @@ class Curve:
     correct: NDArray[np.bool_]
     scale: float = 1.0
     zeroth: Floats | None = None  # what zeroth order gives against this threat, if it differs
+
+    @property
+    def credit(self) -> Floats:
+        """The radius where the prediction is right, and else 0."""
+        return np.where(self.correct, self.radius, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +63,12 @@ class Source:
     data: str | None = None  # the data set's hash
     regimes: Columns = field(default_factory=dict)
     notes: Sequence[str] = ()
+    alpha: float | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)  # the others that bear on its figures, as text
+    members: Sequence[str] = ()  # those of the classifiers that are no ensembles
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from member0 and so on to the names shown
+    sweep: str = ""  # the name of the sweep that it is part of
+    run: Run | None = None
 
     def __len__(self) -> int:
         return len(self.rows[self.main]["correct"])
@@ -64,35 +82,53 @@ class Source:
         """Whether the radii may be less than the whole sample would give."""
         return self.stops_early is not False
 
+    @property
+    def ensembles(self) -> list[str]:
+        return [name for name in self.rows if name not in self.members]
+
+    def curve(self, classifier: str, threat: str) -> Curve | None:
+        return next((c for c in self.curves if (c.classifier, c.threat) == (classifier, threat)), None)
+
     def falls_short(self, radius: float) -> bool:
         """Whether the accuracy at this ℓ2 radius is only a lower bound, as inputs stopped undecided."""
         return self.is_lower_bound and not np.isclose(radius, self.targets, rtol=1e-9, atol=0).any()
 
 
-def read_sources(paths: Sequence[str], names: Sequence[str] = ()) -> list[Source]:
-    """Each run folder, `certificates.csv` or log, called by `names` or else by the end of its path."""
-    if names and len(names) != len(paths):
-        raise InputError(f"There are {len(paths)} runs and logs, and {len(names)} names. Give one for each.")
-    printable = ("".join(c if c.isprintable() else "?" for c in name) for name in names or _names(paths))
-    return [_read(Path(path).expanduser(), name) for path, name in zip(paths, printable, strict=True)]
-
-
-def from_run(name: str, spec: RunSpecification, tables: Tables) -> Source:
-    """A run's tables, with only the threats that it asked for."""
-    method, rows = spec.method, split(tables.certificates, "classifier")
+def from_tables(name: str, tables: Tables, about: About) -> Source:
+    """A certification's tables, with only the threats that it asked for."""
+    method, panel = about.method, about.panel
+    check_names(about.member_names, len(panel.members))
+    renamed = dict(zip(panel.members, about.member_names or panel.members, strict=True))
+    rows = {renamed.get(key, key): own for key, own in split(tables.certificates, "classifier").items()}
     threats = [(b.name, f"radius_{column_name(b.name)}", b.scale) for b in method.balls if b.wanted]
     return Source(
         name,
         rows,
-        _curves(rows, threats, beyond_zeroth=bool(method.order or method.two_sided)),
-        spec.panel.main,
+        curves_of(rows, threats, beyond_zeroth=bool(method.order or method.two_sided)),
+        renamed.get(panel.main, panel.main),
         method.sigma,
         method.order,
-        spec.stops_early,
-        spec.decided_radii,
-        data=spec.settings.data,
+        len(method.schedule.looks) > 1,
+        about.decided_radii,
         regimes=tables.regimes,
+        alpha=method.alpha,
+        settings=_settings(about),
+        members=[shown for shown in renamed.values() if shown in rows],
+        renamed=renamed,
     )
+
+
+def curves_of(
+    rows: dict[str, Columns], threats: list[tuple[str, str, float]], beyond_zeroth: bool
+) -> list[Curve]:
+    """`threats` holds each one's name, column and scale."""
+    return [
+        Curve(name, threat, own[column], own["correct"], scale, own["radius_zeroth"] * scale)
+        if beyond_zeroth
+        else Curve(name, threat, own[column], own["correct"], scale)
+        for name, own in rows.items()
+        for threat, column, scale in threats
+    ]
 
 
 def split(table: Columns, by: str) -> dict[str, Columns]:
@@ -118,69 +154,36 @@ def same_inputs(first: Source, second: Source) -> bool:
     )
 
 
-def _read(path: Path, name: str) -> Source:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a run's folder, a certificates.csv or a log.")
-    if path.is_dir():
-        return _read_run(path, name)
-    if path.name == TABLES[0] and path.with_name("run.json").exists():
-        return _read_run(path.parent, name)
-    log = read_log(path)
-    columns = log.columns
-    if "radius" in columns:
-        source = Source(name, {"": columns}, [Curve("", log.threat, columns["radius"], columns["correct"])])
-    else:
-        source = _lone_table(name, columns)
-    notes = [*source.notes, *log.notes]
-    if repeats := len(source) - len(np.unique(source.index)):
-        notes.append(f"{repeats:,} rows repeat an idx. Every row counts, so its intervals are too narrow.")
-    return replace(source, notes=notes)
+def groups(sources: Sequence[Source], alike: Callable[[Source, Source], bool]) -> list[list[Source]]:
+    found: list[list[Source]] = []
+    for source in sources:
+        if home := next((group for group in found if all(alike(source, other) for other in group)), None):
+            home.append(source)
+        else:
+            found.append([source])
+    return found
 
 
-def _read_run(folder: Path, name: str) -> Source:
-    run = Run.with_records(folder)
-    source = from_run(name, run.spec, read(run))
-    coverage = Coverage(set(source.index.tolist()), run.requests())
-    notes = [str(coverage), f"Its α is {run.spec.settings.alpha:g}."]
-    notes += [f"An audit withdrew member{each.member} as {each.form}." for each in run.withdrawals()]
-    return replace(source, coverage=coverage, notes=notes)
+def contests(sources: Sequence[Source]) -> dict[Source, int]:
+    """A number that is the same for sources among which one may be called the best: same data, same α."""
+    found = groups(sources, lambda first, second: first.alpha == second.alpha and same_data(first, second))
+    return {source: number for number, group in enumerate(found) for source in group}
 
 
-def _lone_table(name: str, columns: Columns) -> Source:
-    """A `certificates.csv` without its run: every column of radii as it stands, and no settings."""
-    rows = split(columns, "classifier")
-    found = (re.fullmatch(r"radius_(l1|l2|linf)(?:_(.+))?", column) for column in columns)
-    threats = [(":".join(filter(None, each.groups())), each[0], 1.0) for each in found if each]
-    ensembles = [classifier for classifier in rows if not classifier.startswith("member")]
-    caveat = (
-        "A table alone does not say which inputs were asked for, or whether they stopped early, so its "
-        "figures are marked as bounds. Its run's folder does say."
-    )
-    curves = _curves(rows, threats, beyond_zeroth="radius_zeroth" in columns)
-    # Zeroth order's ℓ∞ radius needs the dimension, which the table lacks.
-    curves = [replace(curve, zeroth=None) if curve.threat.startswith("linf") else curve for curve in curves]
-    return Source(name, rows, curves, (*ensembles, *rows)[0], stops_early=None, notes=[caveat])
-
-
-def _curves(
-    rows: dict[str, Columns], threats: list[tuple[str, str, float]], beyond_zeroth: bool
-) -> list[Curve]:
-    return [
-        Curve(name, threat, own[column], own["correct"], scale, own["radius_zeroth"] * scale)
-        if beyond_zeroth
-        else Curve(name, threat, own[column], own["correct"], scale)
-        for name, own in rows.items()
-        for threat, column, scale in threats
-    ]
-
-
-def _names(paths: Sequence[str]) -> list[str]:
-    """The shortest ends of the paths that tell them apart. `sigma_0.25` has no suffix to drop."""
-    whole = [os.path.abspath(path) for path in paths]
-    short = [re.sub(r"(?<=[^/])(/certificates)?\.(csv|tsv|txt|log)$", "", path) for path in whole]
-    parts = [Path(path).parts for path in (short if len(set(short)) == len(set(whole)) else whole)]
-    for length in range(1, max(map(len, parts)) + 1):
-        ends = Counter(each[-length:] for each in set(parts))
-        if max(ends.values()) == 1:
-            break
-    return [str(Path(*each[-length:])) for each in parts]
+def _settings(about: About) -> dict[str, str]:
+    method, panel = about.method, about.panel
+    settings = {
+        "n": f"{method.n:,}",
+        "order": str(method.order),
+        "precision": about.precision,
+        "bound": "two-sided" if method.two_sided else "one-sided",
+    }
+    if method.order:
+        settings["estimator"] = method.estimator
+    if panel.ensembles:
+        settings["members"] = str(len(panel.members))
+        is_even = len(set(panel.weights)) == 1
+        settings["weights"] = "equal" if is_even else " ".join(f"{weight:.3g}" for weight in panel.weights)
+    if panel.consensus:
+        settings["consensus"] = str(panel.consensus)
+    return settings

@@ -1,0 +1,90 @@
+"""What tells a report's rows apart, and the notes on what keeps them from being compared."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from certens.reports.formats import Row
+from certens.reports.measures import Measure
+from certens.reports.sources import Source, groups, same_inputs
+
+_ALWAYS_TOLD = ("n", "order", "precision")
+
+
+class Labels:
+    """What starts each source's rows. Short ones leave out a name or a count that all rows share."""
+
+    def __init__(self, sources: Sequence[Source], *, short: bool = False) -> None:
+        self.sources = sources
+        self._short = short
+        self._sets = groups(sources, same_inputs)
+        self._is_one_family = len({source.sweep or source for source in sources}) == 1
+        names = dict.fromkeys(name for source in sources for name in source.settings)
+        self._settings = [
+            name
+            for name in names
+            if name in _ALWAYS_TOLD or len({s.settings[name] for s in sources if name in s.settings}) > 1
+        ]
+
+    def row(self, source: Source, measures: list[Measure], **more: str) -> Row:
+        labels = {"source": source.name, "σ": sigma_text(source)}
+        settings = {}
+        if self._short:
+            labels["source"] = "" if self._is_one_family else source.sweep or source.name
+            settings["inputs"] = self.inputs(source)
+        else:
+            labels["inputs"] = self.inputs(source)
+        unknown = "?" if any(other.alpha for other in self.sources) else ""
+        settings["α"] = f"{source.alpha:g}" if source.alpha else unknown
+        settings |= {name: source.settings.get(name, "") for name in self._settings}
+        return Row(labels | more, measures, settings)
+
+    def inputs(self, source: Source) -> str:
+        """If the sources cover different inputs, a letter tells each set of them."""
+        coverage, text = source.coverage, str(len(source))
+        if coverage and not coverage.is_complete:
+            text += ", incomplete" if coverage.unrequested else f" of {len(coverage.requested)}"
+        if len(self._sets) > 1:
+            place = next(j for j, group in enumerate(self._sets) if source in group)
+            text += f" ({chr(ord('A') + place % 26) * (1 + place // 26)})"
+        return text
+
+    def place(self, source: Source) -> str:
+        """How a sentence about this source begins."""
+        if len(self.sources) == 1:
+            return ""
+        return f"At σ = {sigma_text(source)}, " if self._is_one_family else f"In {source.name}, "
+
+    def notes(self) -> list[str]:
+        found = []
+        if len(self._sets) > 1:
+            found.append("These cover different inputs. Only rows with the same letter cover the same ones.")
+        if {source.alpha is None for source in self.sources} == {True, False}:
+            found.append("A log does not record α, so it competes with a run only if --log-alpha gives it.")
+        about: dict[str, list[str]] = defaultdict(list)
+        for source in self.sources:
+            if own := [*source.notes, *_early_note(source)]:
+                about[" ".join(own)].append(source.name)
+        for text, names in about.items():
+            if len(self.sources) == 1:
+                found.append(text)
+            else:
+                found.append(f"About {'each' if len(names) == len(self.sources) else listed(names)}: {text}")
+        return found
+
+
+def sigma_text(source: Source) -> str:
+    return "" if source.sigma is None else f"{source.sigma:g}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _early_note(source: Source) -> list[str]:
+    if not source.stops_early:
+        return []
+    targets = ", ".join(f"{radius:g}" for radius in source.targets)
+    return [
+        "It stopped early, so the figures marked ≥ are lower bounds: the average radius, and the "
+        f"accuracy at {f'any radius but {targets}' if targets else 'every radius'}."
+    ]

@@ -1,0 +1,44 @@
+"""What a report needs of a run's votes that its tables lack. Reading the records is slow, so it is asked for."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from certens.maths.normal import Floats, Integers
+from certens.maths.regimes import gaps
+from certens.reports.sources import Source
+
+
+@lru_cache(1)
+def gaps_of(source: Source) -> dict[str, Floats]:
+    """Each classifier's gap at the inputs of the source's rows."""
+    found = np.zeros((len(source), len(source.rows)))
+    for index, shares in _shares(source):
+        found[np.searchsorted(source.index, index)] = gaps(shares)
+    return dict(zip(source.rows, found.T, strict=True))
+
+
+def shares_at(source: Source, index: int) -> dict[str, Floats]:
+    """Each classifier's share of the votes for each class, at one input."""
+    others = set(source.index.tolist()) - {index}
+    shares = next(
+        shares[indices == index][0] for indices, shares in _shares(source, others) if index in indices
+    )
+    return dict(zip(source.rows, shares, strict=True))
+
+
+def _shares(
+    source: Source, skip: frozenset[int] | set[int] = frozenset()
+) -> Iterator[tuple[Integers, Floats]]:
+    """Inputs, and their (inputs, classifiers, classes) shares. The mixture's are its members', as in regimes.csv."""
+    assert source.run
+    panel = source.run.spec.panel
+    for part in source.run.records(skip, proofs=False):
+        summary = part.summary[np.flatnonzero(np.isin(part.summary.index, source.index))]  # a run may grow
+        shares = summary.counts / summary.samples[:, None, None]
+        if "mixture" in panel.names:
+            shares[:, panel.names.index("mixture")] = (
+                np.asarray(panel.weights) @ shares[:, : len(panel.members)]
+            )
+        yield summary.index, shares
