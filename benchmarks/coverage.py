@@ -29,7 +29,7 @@ THREATS = {
 # Towards the nearest boundary of every shape, and away from it.
 RAYS = {
     "l2:towards": np.array([3.0, 2, 1, 1, 1, 0, 0, 0]),
-    "l2:away": np.array([-3.0, -1, -1, -1, 1, 0, 0, 0]),
+    "l2:away": np.array([-1.0, 0, 0, 0, 0, 0, 0, 0]),
 }
 THREATS |= {name: certens.Threat("l2", direction=v, name=name[3:]) for name, v in RAYS.items()}
 CURVED = ("l1", "l2:mask", "l1:mask", "l2:basis")  # the threats that order 2 serves

@@ -10,16 +10,16 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from certens.api.calls import certify as certify
     from certens.api.calls import predict as predict
-    from certens.certification.monitor import Monitor as Monitor
-    from certens.api.result import Result as Result
-    from certens.certification.smooth import Smooth as Smooth
     from certens.api.plane import plot_plane as plot_plane
+    from certens.api.result import Result as Result
+    from certens.api.stored import load_run as load_run
+    from certens.certification.monitor import Monitor as Monitor
+    from certens.certification.smooth import Smooth as Smooth
     from certens.geometry import best_weights as best_weights
     from certens.maths.first_order import first_order_radius as first_order_radius
     from certens.maths.regimes import regimes as regimes
     from certens.maths.threats import Threat as Threat
     from certens.models import load_model as load_model
-    from certens.api.stored import load_run as load_run
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from certens.api import keywords
 from certens.api.given import Given, receive
 from certens.api.result import Result, assemble
+from certens.api.solved import Solved
 from certens.certification import layout
 from certens.certification.inputs import Models, as_members
 from certens.certification.job import Job
@@ -48,7 +49,7 @@ def certify(
     For each input and classifier, with probability at least 1 − `alpha`, the result either abstains or gives
     the smoothed classifier's answer, which no perturbation smaller than a threat's radius can change.
 
-    models: any `nn.Module` from a batch to (batch, classes) scores, or a list of them. They are left as they were
+    models: any `nn.Module` from a batch to (batch, classes) scores, or a list of them, left as they were
     inputs: a Dataset, a DataLoader or (inputs, labels), read as they are needed; or a batch of any shape.
         uint8 is scaled to [0, 1]
     sigma: deviation of the noise, in input units; else the checkpoints' own
@@ -58,7 +59,9 @@ def certify(
     progress: show a bar on standard error
     """
     members = as_members(models)
-    chosen = _settings(RunSettings, members, out, keywords.checked("certify", settings, list(_OF_CERTIFY)), sigma)
+    chosen = _settings(
+        RunSettings, members, out, keywords.checked("certify", settings, list(_OF_CERTIFY)), sigma
+    )
     if keep_gradients is None:
         keep_gradients = is_batch(inputs) and chosen.order != 0 and not chosen.stops_early
     if chosen.shard is not None and out is None:
@@ -90,7 +93,9 @@ def predict(
     out: a CSV file for the answers, which are stored as they finish. The same call resumes
     """
     members = as_members(models)
-    chosen = _settings(PredictSettings, members, out, keywords.checked("predict", settings, list(_OF_PREDICT)), sigma)
+    chosen = _settings(
+        PredictSettings, members, out, keywords.checked("predict", settings, list(_OF_PREDICT)), sigma
+    )
     check_predictable(chosen)
     with _reading(members, inputs, None, chosen, stores=out is not None) as given:
         if out is None:
@@ -118,12 +123,17 @@ def _reading(
     with own_randomness(torch.device("cpu"), 0):
         given = receive(members, inputs, labels, settings.skip, settings.limit)
         if stores and not given.has_labels:
-            raise InputError("What out= stores has each input's label. Give (inputs, labels), or labelled data.")
+            raise InputError(
+                "What out= stores has each input's label. Give (inputs, labels), or labelled data."
+            )
         yield given
 
 
 def _threats(threats: Any, given: Given) -> Any:
-    listed = [read_threat(each) for each in dict.fromkeys([threats] if isinstance(threats, str | Threat) else threats)]
+    listed = [
+        read_threat(each)
+        for each in dict.fromkeys([threats] if isinstance(threats, str | Threat) else threats)
+    ]
     return listed if given.last_shape is None else layout.threats_channels_first(listed, given.last_shape)
 
 
@@ -139,8 +149,8 @@ def _certify_in_memory(given: Given, settings: RunSettings, progress: bool) -> R
     )
     if given.last_shape:
         outcomes = list(map(layout.gradient_channels_last, outcomes))
-    settled = replace(settings, sigma=job.sigma, seed=job.seed, precision=job.precision, threats=())
-    return assemble(outcomes, labels, job.method, job.panel, settled, refusals=job.refusals)
+    solved = Solved.of(outcomes, labels, job.method, job.panel, job.precision)
+    return assemble(replace(solved, decided_radii=sorted(settings.radii or ())), job.seed, job.refusals)
 
 
 def _predict_in_memory(given: Given, settings: PredictSettings, progress: bool) -> Tensor:

@@ -57,7 +57,9 @@ def _of_batch(members: Sequence[nn.Module], inputs: Any, labels: Any) -> tuple[D
 
 def _of_columns(members: Sequence[nn.Module], inputs: Any, labels: Any) -> tuple[Dataset, bool, bool]:
     if inputs.ndim < 2 or 0 in inputs.shape:
-        raise InputError(f"The inputs must be a batch of one or more, but have the shape {tuple(inputs.shape)}.")
+        raise InputError(
+            f"The inputs must be a batch of one or more, but have the shape {tuple(inputs.shape)}."
+        )
     numbers = class_numbers(NAME, np.atleast_1d(plain_label(labels)), len(inputs))
     permuted = has_channels_last(inputs.shape, members)
     if isinstance(inputs, Tensor):

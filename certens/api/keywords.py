@@ -26,7 +26,9 @@ def lists_keywords(keywords: Mapping[str, Field[Any]]) -> Callable[[F], F]:
         *own, _ = signature.parameters.values()
         added = [field for name, field in keywords.items() if name not in signature.parameters]
         listed = [
-            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)
+            inspect.Parameter(
+                each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type
+            )
             for each in added
         ]
         function.__signature__ = signature.replace(parameters=[*own, *listed])  # type: ignore[attr-defined]

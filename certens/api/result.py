@@ -1,28 +1,36 @@
 """What a certification gives back."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from certens.certification.job import Outcome
+from certens.api.solved import Solved
+from certens.errors import InputError
 from certens.maths.bounds import Bounds, Method, bounds
+from certens.maths.certificates import ABSTAIN
 from certens.maths.normal import Floats
-from certens.maths.panel import Panel, diagnoses, radius_comparisons
-from certens.maths.regimes import Diagnosis, Labels
-from certens.maths.tally import Summary
+from certens.maths.panel import diagnoses, radius_comparisons
+from certens.maths.regimes import Diagnosis, Labels, MemberVotes
+from certens.maths.tally import extrapolate
+from certens.maths.threats import Threat
+
+_NO_LABELS = "This result has no labels. Certify (inputs, labels), or a labelled data set."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Certified:
     """One smoothed classifier at each input, as tensors on the CPU.
 
     At each input, the prediction and all the radii and bounds hold together with probability 1 − α.
     """
 
+    name: str
     prediction: Tensor  # −1 abstains
     radius: dict[str, Tensor]  # by threat, in the units of the input; 0 where it abstains
     radius_zeroth: Tensor  # for comparison: the ℓ2 radius that the counts give with the whole of α
@@ -32,9 +40,60 @@ class Certified:
     probability_lower: Tensor
     gradient: Tensor | None  # y¹: the estimated gradient of that probability, shaped like the inputs
     gradient_norm: dict[str, Tensor]  # "l1", "l2" and "linf": (inputs, 2) lower and upper bounds
+    labels: Tensor | None
+    sigma: float
+    alpha: float
+    _implied: dict[str, Tensor]  # the radii of the full norms that were not asked for
+
+    @property
+    def correct(self) -> Tensor | None:
+        """Whether each prediction is the label. An abstention is not."""
+        return None if self.labels is None else self.prediction == self.labels
+
+    def radii_of(self, threat: str | Threat) -> Tensor:
+        """`radius[threat]`. A full norm that was not asked for has the radii that the others imply."""
+        name, known = threat.full_name if isinstance(threat, Threat) else threat, self.radius | self._implied
+        if name not in known:
+            raise InputError(f"This result has no threat {name!r}. It has {', '.join(known)}.")
+        return known[name]
+
+    def accuracy(self, radius: float = 0.0, threat: str | Threat = "l2") -> float:
+        """The certified accuracy: the share of all inputs that are correct, with at least this radius.
+
+        If the inputs stopped early, it is a lower bound at any radius but their targets.
+        """
+        if not 0 <= radius < math.inf:
+            raise InputError(f"A radius must be finite and at least 0, not {radius}.")
+        return float((self._marks() & (self.radii_of(threat) >= radius)).double().mean())
+
+    def average_radius(self, threat: str | Threat = "l2") -> float:
+        """The average certified radius (ACR), in which an input that is not correct counts as 0.
+
+        If the inputs stopped early, it is a lower bound.
+        """
+        return float((self.radii_of(threat) * self._marks()).mean())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._facts())})"
+
+    def _facts(self) -> list[str]:
+        count, abstained = len(self.prediction), int((self.prediction == ABSTAIN).sum())
+        facts = [
+            f"{self.name} on {count:,} input{'s' * (count != 1)}",
+            f"σ={self.sigma:g}",
+            f"α={self.alpha:g}",
+        ]
+        if self.correct is not None:
+            facts.append(f"{int(self.correct.sum()):,} correct")
+        return [*facts, f"{abstained:,} abstained", f"threats {' '.join(self.radius)}"]
+
+    def _marks(self) -> Tensor:
+        if self.correct is None:
+            raise InputError(_NO_LABELS)
+        return self.correct
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result(Certified):
     """Its own fields are those of the `logits` ensemble, or of the only model."""
 
@@ -49,42 +108,82 @@ class Result(Certified):
     precision: str
     form: str  # in which the members ran; several are joined by commas
     refusals: list[str]  # why any other that was tried did not
+    folder: Path | None  # of the stored run
+    solved: Solved = field(compare=False)
+
+    def table(
+        self,
+        *,
+        radii: Sequence[float] = (),
+        classifiers: Sequence[str] = (),
+        threats: Sequence[str] = (),
+        all: bool = False,
+        format: str = "markdown",
+    ) -> str:
+        """What `certens report` prints with the flags of these names. `format` is markdown, latex or csv."""
+        from certens.api import tables  # late, as reports and runs have dependencies of their own
+
+        if self.labels is None:
+            raise InputError(_NO_LABELS)
+        chosen = [[names] if isinstance(names, str) else names for names in (classifiers, threats)]
+        return tables.short(self.solved, radii, *chosen, all, format)
+
+    def to_frame(self) -> Any:
+        """`certificates.csv` as a pandas DataFrame: a row for each input and classifier."""
+        from certens.api import tables
+
+        return tables.frame(self.solved)
+
+    def member_votes(self) -> MemberVotes:
+        """What the functions of `certens.geometry` read. Inputs that stopped early are scaled up to `n`."""
+        panel, method = self.solved.panel, self.solved.method
+        if not panel.has_every_member:
+            raise InputError("This result lacks the votes of some members. Certify without classifiers=.")
+        own = slice(len(panel.members))
+        counts = self.solved.summary.counts[:, own]
+        whole = extrapolate(self.solved.summary, method.n).counts[:, own]
+        shares = counts / counts.sum(-1, keepdims=True)
+        return MemberVotes(shares, whole, panel.weights, self.solved.labels, method.sigma, method.alpha)
+
+    def _facts(self) -> list[str]:
+        facts = super()._facts()
+        if others := len(self.classifiers) - 1:
+            facts.append(f"{others} more classifier{'s' * (others != 1)}")
+        if self.solved.shortfall:
+            facts.append("incomplete")
+        return facts if self.folder is None else [*facts, f"in {self.folder}"]
+
+    def _repr_markdown_(self) -> str | None:
+        """For notebooks, which fall back on the repr."""
+        return None if self.labels is None else self.table()
 
 
-def assemble(
-    outcomes: Iterable[Outcome],
-    method: Method,
-    panel: Panel,
-    seed: int,
-    precision: str,
-    refusals: Sequence[str] = (),
-) -> Result:
-    """The outcomes as one result, sorted by index."""
-    parts = list(outcomes)
-    summary = Summary.join([part.summary for part in parts])
-    order = np.argsort(summary.index)
-    summary = summary[order]
-    prediction, zeroth, radius = (
-        np.concatenate([getattr(part.certificates, name) for part in parts])[order]
-        for name in ("prediction", "zeroth", "radius")
-    )
-    kept = [part.gradient for part in parts if part.gradient is not None]
-    gradient = np.concatenate(kept)[order] if kept else None
+def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Path | None = None) -> Result:
+    summary, found, method, panel = solved.summary, solved.certificates, solved.method, solved.panel
     known, samples = bounds(summary, method), summary.samples
     probability, norms = 1 - summary.misses / samples[:, None], _gradient_norms(known, method)
-
     tensor = torch.from_numpy
+
+    def radii(k: int, *, wanted: bool) -> dict[str, Tensor]:
+        balls = enumerate(method.balls)
+        return {ball.name: tensor(found.radius[:, k, i].copy()) for i, ball in balls if ball.wanted == wanted}
+
     each = {
         name: Certified(
-            prediction=tensor(prediction[:, k].copy()),
-            radius={b.name: tensor(radius[:, k, i].copy()) for i, b in enumerate(method.balls) if b.wanted},
-            radius_zeroth=tensor(zeroth[:, k].copy()),
+            name=name,
+            prediction=tensor(found.prediction[:, k].copy()),
+            radius=radii(k, wanted=True),
+            radius_zeroth=tensor(found.zeroth[:, k].copy()),
             samples=tensor(samples),
             counts=tensor(summary.counts[:, k]),
             probability=tensor(probability[:, k]),
             probability_lower=tensor(1 - known.miss_probability[:, k]),
-            gradient=None if gradient is None else tensor(gradient[:, k]),
+            gradient=None if solved.gradient is None else tensor(solved.gradient[:, k]),
             gradient_norm={norm: tensor(interval[:, k]) for norm, interval in norms.items()},
+            labels=None if solved.labels is None else tensor(solved.labels),
+            sigma=method.sigma,
+            alpha=method.alpha,
+            _implied=radii(k, wanted=False),
         )
         for k, name in enumerate(panel.names)
     }
@@ -93,15 +192,17 @@ def assemble(
         **vars(each[panel.main]),
         classifiers=each,
         members=[each[name] for name in panel.members] if panel.has_every_member else [],
-        regime={name: found.regime for name, found in diagnosis.items()},
+        regime={name: own.regime for name, own in diagnosis.items()},
         diagnosis=diagnosis,
-        radius_comparison=radius_comparisons(radius, method, panel),
+        radius_comparison=radius_comparisons(found.radius, method, panel),
         ensembles={name: each[name] for name in panel.ensembles},
         index=tensor(summary.index),
         seed=seed,
-        precision=precision,
-        form=", ".join(dict.fromkeys(form for part in parts for form in part.forms if form != "unused")),
+        precision=solved.precision,
+        form=", ".join(solved.forms),
         refusals=list(refusals),
+        folder=folder,
+        solved=solved,
     )
 
 

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from certens.api.given import Given
 from certens.api.result import Result, assemble
+from certens.api.solved import Solved
 from certens.certification import layout
 from certens.certification.job import Outcome
 from certens.errors import InputError
+from certens.runs import names
 from certens.runs.coverage import Coverage
 from certens.runs.predictions import predict_to_file
 from certens.runs.runner import certify_run
@@ -32,7 +34,9 @@ def certify(given: Given, settings: RunSettings, progress: bool) -> Result:
     # Not `settings.share()`: under torchrun, a training script may call this on one rank alone.
     shard, shards = map(int, (settings.shard or "0/1").split("/"))
     if not indices[shard::shards]:
-        raise InputError(f"The shard {settings.shard} gets none of the {len(indices)} inputs. Use fewer shards.")
+        raise InputError(
+            f"The shard {settings.shard} gets none of the {len(indices)} inputs. Use fewer shards."
+        )
     run, _ = certify_run(settings, loaded=given.loaded, only=indices[shard::shards], progress=progress)
     return _result(run, [indices], run.done().difference(indices), channels_last=bool(given.last_shape))
 
@@ -51,9 +55,18 @@ def _result(
     for part in run.records(skip):
         paths = map(run.gradient_path, part.summary.index) if spec.settings.keep_gradients else ()
         kept = [np.load(path, allow_pickle=False) for path in paths]
-        outcome = Outcome(part.summary, part.certificates, np.stack(kept) if kept else None, part.heads[0].forms or ())
+        outcome = Outcome(
+            part.summary, part.certificates, np.stack(kept) if kept else None, part.heads[0].forms or ()
+        )
         outcomes.append(layout.gradient_channels_last(outcome) if channels_last else outcome)
         labels |= {head.idx: head.label for head in part.heads}
-    settings = replace(spec.settings, radii=spec.decided_radii or None) if spec.stopped_for_alpha else spec.settings
+    seed, precision = spec.settings.seed, spec.settings.precision
+    assert seed is not None and precision  # a specification has made every choice
     coverage = Coverage(set(labels), requests)
-    return assemble(outcomes, labels, spec.method, spec.panel, settings, folder=run.folder, coverage=coverage)
+    solved = replace(
+        Solved.of(outcomes, labels, spec.method, spec.panel, precision),
+        decided_radii=spec.decided_radii,
+        member_names=names.read(run.folder),
+        shortfall="" if coverage.is_complete else str(coverage),
+    )
+    return assemble(solved, seed, folder=run.folder)

@@ -44,7 +44,9 @@ class BatchDataset(ArrayDataset):
         """The bytes that a file of these inputs would give."""
         for index, x in enumerate(self._images):
             is_bytes = str(x.dtype).endswith("uint8")
-            values = np.asarray(x.cpu() if is_bytes and isinstance(x, Tensor) else x) if is_bytes else _floats(x)
+            values = (
+                np.asarray(x.cpu() if is_bytes and isinstance(x, Tensor) else x) if is_bytes else _floats(x)
+            )
             if index == 0:
                 yield values.dtype.str.encode()
             yield values.tobytes()

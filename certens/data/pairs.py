@@ -32,8 +32,8 @@ def pairs(data: Any, longest: int, split: Callable[[Any], Pair] | None = None) -
     """The pairs in two tensors, a data set, a `DataLoader`, or an iterable of pairs or batches.
 
     What has no indices is a stream, of at most `longest` pairs. A loader gives those that its sampler covers
-    on any rank, in the data set's order, and neither its generator nor its workers are touched. `split` takes the
-    place of `fields` for data with indices.
+    on any rank, in the data set's order, and neither its generator nor its workers are touched.
+    `split` takes the place of `fields` for data with indices.
     """
     split = split or fields
     if isinstance(data, Tensor | np.ndarray | str) or not (_has_indices(data) or isinstance(data, Iterable)):
@@ -84,7 +84,9 @@ def plain_label(label: Any) -> Any:
     return np.array(label.tolist() if isinstance(label, Tensor) else label).squeeze()
 
 
-def _of_loader(loader: DataLoader[Any], longest: int, split: Callable[[Any], Pair]) -> Indexed | Iterator[Pair]:
+def _of_loader(
+    loader: DataLoader[Any], longest: int, split: Callable[[Any], Pair]
+) -> Indexed | Iterator[Pair]:
     dataset = loader.dataset
     options: dict[str, Any] = {"collate_fn": loader.collate_fn, "generator": torch.Generator()}
     if isinstance(dataset, IterableDataset):
@@ -129,7 +131,9 @@ def _has_indices(data: Any) -> bool:
 
 
 def _is_two_columns(data: Any) -> bool:
-    return isinstance(data, Mapping) or bool(isinstance(data, Sequence) and data and hasattr(data[0], "shape"))
+    return isinstance(data, Mapping) or bool(
+        isinstance(data, Sequence) and data and hasattr(data[0], "shape")
+    )
 
 
 def _is_batch(item: Any) -> bool:

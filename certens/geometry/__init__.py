@@ -27,6 +27,7 @@ from certens.geometry.propositions import (
     rules_out_reduction,
     zero_gap_weights,
 )
+from certens.geometry.regions import SafeRegion, estimated_region, safe_region
 from certens.geometry.sets import ConvexSet, Polytope, hull, minkowski_sum
 from certens.maths.regimes import agreement, regimes
 
@@ -38,12 +39,14 @@ __all__ = [
     "Ellipsoid",
     "Polytope",
     "Radius",
+    "SafeRegion",
     "agreement",
     "always_inconclusive",
     "best_weights",
     "certificate",
     "choose_weights",
     "ensemble_certificate",
+    "estimated_region",
     "gap_ceiling",
     "gap_gain_bound",
     "gaussian_smoothing_set",
@@ -59,6 +62,7 @@ __all__ = [
     "regime_by_sets",
     "regimes",
     "rules_out_reduction",
+    "safe_region",
     "uniform_smoothing_set",
     "worst_classifier",
     "zero_gap_weights",

@@ -14,7 +14,7 @@ from certens.errors import InputError
 from certens.geometry.checks import number
 from certens.maths import binomial
 from certens.maths.normal import Floats, quantile
-from certens.maths.regimes import simplex_weights
+from certens.maths.regimes import MemberVotes, simplex_weights, votes_of
 
 Objective = Callable[[Floats], Floats]  # (candidates, members) weights -> (candidates,) values
 LineSearch = Callable[[Floats, Floats], Floats]  # two weights -> the best weights between them
@@ -22,29 +22,45 @@ LineSearch = Callable[[Floats, Floats], Floats]  # two weights -> the best weigh
 _SAMPLES, _STARTS, _NODES = 1024, 6, 512
 
 
-def mixture_radii(counts: Any, labels: Any, weights: Any = None, *, sigma: float, alpha: float) -> Floats:
+def mixture_radii(
+    counts: Any,
+    labels: Any = None,
+    weights: Any = None,
+    *,
+    sigma: float | None = None,
+    alpha: float | None = None,
+) -> Floats:
     """The zeroth-order ℓ2 radius of each input at the mixture's expected counts; 0 if wrong or abstaining.
 
     This forecasts a run with these weights and as many samples. It is not a certificate.
+    `counts` may be a result, which brings its own labels, weights, `sigma` and `alpha`.
     """
+    if votes := votes_of(counts):
+        weights = votes.weights if weights is None else weights
+    counts, labels, sigma, alpha = _completed(votes, counts, labels, sigma, alpha)
     misses, trials = _misses(counts, labels)
     share = simplex_weights(weights, misses.shape[1])
-    return number(sigma, "sigma", positive=True) * np.maximum(
-        _radii(misses @ share, trials, _alpha(alpha)), 0
-    )
+    return sigma * np.maximum(_radii(misses @ share, trials, alpha), 0)
 
 
 def choose_weights(
-    counts: Any, labels: Any, *, sigma: float, alpha: float, radius: float | None = None
+    counts: Any,
+    labels: Any = None,
+    *,
+    sigma: float | None = None,
+    alpha: float | None = None,
+    radius: float | None = None,
 ) -> Floats:
     """Weights (members,) that maximise certified accuracy at an ℓ2 `radius`, or the average radius if None.
 
     `counts` is (inputs, members, classes) and `labels` is (inputs,); the objective is that of
     `mixture_radii`. It is not concave, so this is a deterministic search from several starts, which on
     these inputs is never worse than uniform weights or any one member. Certify other inputs with it.
+    `counts` may be a result, which brings its own labels, `sigma` and `alpha`.
     """
+    counts, labels, sigma, alpha = _completed(votes_of(counts), counts, labels, sigma, alpha)
     misses, trials = _misses(counts, labels)
-    sigma, alpha, members = number(sigma, "sigma", positive=True), _alpha(alpha), misses.shape[1]
+    members = misses.shape[1]
     target = 0.0 if radius is None else number(radius, "the radius")
     # Inputs that no member certifies stay so under any weights.
     hopeful = _certified(sigma * _radii(misses.min(1), trials, alpha), target)
@@ -61,6 +77,20 @@ def choose_weights(
         return 0 if radius is None else int(_certified(radii, target).sum()), float(radii.mean())
 
     return max(finalists, key=merit)
+
+
+def _completed(
+    votes: MemberVotes | None, counts: Any, labels: Any, sigma: float | None, alpha: float | None
+) -> tuple[Any, Any, float, float]:
+    """The arguments, with a result's own in the place of those that were left out."""
+    if votes:
+        counts = votes.counts
+        labels = votes.labels if labels is None else labels
+        sigma = votes.sigma if sigma is None else sigma
+        alpha = votes.alpha if alpha is None else alpha
+    if labels is None or sigma is None or alpha is None:
+        raise InputError("Give counts with labels, sigma and alpha, or a result that has labels.")
+    return counts, labels, number(sigma, "sigma", positive=True), _alpha(alpha)
 
 
 def _radii(misses: Floats, trials: Floats, alpha: float) -> Floats:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,25 @@ class Diagnosis:
     worst_member_gap: Floats
 
 
+@dataclass(frozen=True)
+class MemberVotes:
+    """What a result knows of its members. The arrays are (inputs, members, classes)."""
+
+    shares: Floats  # estimates of the smoothed probabilities
+    counts: Integers
+    weights: tuple[float, ...]
+    labels: Integers | None
+    sigma: float
+    alpha: float
+
+
+def votes_of(source: Any) -> MemberVotes | None:
+    """None unless `source` is a result, from `certify` or `load_run`."""
+    if isinstance(source, str | PathLike):
+        raise InputError(f"Open the run first, with certens.load_run({str(source)!r}).")
+    return source.member_votes() if hasattr(source, "member_votes") else None
+
+
 def as_floats(values: Any) -> Floats:
     """A float64 array from a list, an array or a tensor on any device."""
     if hasattr(values, "detach"):  # a tensor, which is told without the seconds that importing torch takes
@@ -52,8 +72,9 @@ def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
 
 
 def member_scores(probabilities: Any) -> Floats:
-    """Checked scores of shape (inputs, members, classes)."""
-    scores = as_floats(probabilities)
+    """Checked scores of shape (inputs, members, classes). A result gives its members' shares of the votes."""
+    votes = votes_of(probabilities)
+    scores = votes.shares if votes else as_floats(probabilities)
     if scores.ndim != 3 or scores.shape[1] < 1 or scores.shape[2] < 2:
         raise InputError(
             f"Probabilities need the shape (inputs, members, classes), with two classes or more, "
@@ -91,7 +112,10 @@ def regimes(probabilities: Any, weights: ArrayLike | None = None) -> Labels:
     """The regime of the weighted mean of (inputs, members, classes) probabilities, for each input.
 
     `improvement`: its gap is above every member's. `reduction`: below. `inconclusive`: neither.
+    The weights are equal unless they are given, or `probabilities` is a result, which has its own.
     """
+    if votes := votes_of(probabilities):
+        probabilities, weights = votes.shares, votes.weights if weights is None else weights
     scores = member_scores(probabilities)
     shares = simplex_weights(weights, scores.shape[1])
     parts = np.array_split(scores, min(scores.size >> 17, len(scores)) + 1)  # each is sorted within the cache

@@ -37,7 +37,13 @@ class Attempt(ABC, Generic[S, J, R]):
     store: R
 
     def __init__(
-        self, settings: S, folder: Path, *, loaded: Loaded | None = None, only: Sequence[int] | None = None, progress: bool = True
+        self,
+        settings: S,
+        folder: Path,
+        *,
+        loaded: Loaded | None = None,
+        only: Sequence[int] | None = None,
+        progress: bool = True,
     ) -> None:
         """`loaded` takes the place of the files that the settings name, and `only` of their shard."""
         found = self.kind.find(folder)

@@ -78,7 +78,13 @@ class Predicting(Attempt[PredictSettings, Smoothing, Predictions]):
         self._save(found.index, np.full(len(fields), self.settings.n), found.forms, fields)
 
 
-def predict_to_file(settings: PredictSettings, *, loaded: Loaded | None = None, only: Sequence[int] | None = None, progress: bool = True) -> tuple[Predictions, list[Row] | None]:
+def predict_to_file(
+    settings: PredictSettings,
+    *,
+    loaded: Loaded | None = None,
+    only: Sequence[int] | None = None,
+    progress: bool = True,
+) -> tuple[Predictions, list[Row] | None]:
     """Predict what this shard still lacks. Also returns the file's rows, once every shard is done."""
     check_predictable(settings)
     path = Path(settings.out).expanduser()

@@ -115,7 +115,8 @@ def test_a_ray_that_climbs_is_covered_until_its_bound_is_broken(monkeypatch):
 
     honest = found()
     assert covered(honest)
-    assert np.median(honest["l2:away"]) > 0.85
+    nearest, away = (true_radius(SHAPES["slab, axis"], threat) for threat in ("l2", "l2:away"))
+    assert np.median(honest["l2:away"]) * away > 1.3 * nearest
     scale(monkeypatch, estimators, "deviation", -1)
     assert not covered(found())
 
