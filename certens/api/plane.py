@@ -21,7 +21,7 @@ from certens.settings import Sampling, check_integer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PICTURE_ALPHA = 0.05  # the answers only colour a picture
+_PICTURE_ALPHA = 0.2  # the answers only colour a picture
 
 
 def plot_plane(
@@ -32,8 +32,8 @@ def plot_plane(
     *,
     directions: Sequence[Any] | None = None,
     extent: float | None = None,
-    points: int = 21,
-    n: int = 32,
+    points: int = 17,
+    n: int = 50,
 ) -> "Figure":
     """The plane through `x`, the input in this `row` of the result, with its certified ℓ2 ball.
 

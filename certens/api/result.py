@@ -125,8 +125,8 @@ class Result(Certified):
 
         if self.labels is None:
             raise InputError(_NO_LABELS)
-        chosen = [[names] if isinstance(names, str) else names for names in (classifiers, threats)]
-        return tables.short(self.solved, radii, *chosen, all, format)
+        classifiers, threats = ([each] if isinstance(each, str) else each for each in (classifiers, threats))
+        return tables.short(self.solved, radii, classifiers, threats, all, format)
 
     def to_frame(self) -> Any:
         """`certificates.csv` as a pandas DataFrame: a row for each input and classifier."""

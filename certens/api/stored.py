@@ -51,7 +51,8 @@ def predict(given: Given, settings: PredictSettings, progress: bool) -> Tensor:
 def _result(
     run: Run, requests: Sequence[range], skip: Container[int] = (), *, channels_last: bool = False
 ) -> Result:
-    spec, outcomes, labels = run.spec, [], {}
+    spec, outcomes = run.spec, []
+    labels: dict[int, int] = {}
     for part in run.records(skip):
         paths = map(run.gradient_path, part.summary.index) if spec.settings.keep_gradients else ()
         kept = [np.load(path, allow_pickle=False) for path in paths]

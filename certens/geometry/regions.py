@@ -1,5 +1,6 @@
 """The safe region that a probability and a gradient give (Mohapatra et al. 2020, Theorem 3 and Figure 3)."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from certens.maths.dual import MAX_DISTANCE
 from certens.maths.normal import Floats, largest_gradient
 
 _ROUNDING = 1e-6  # relative: room for a gradient that was computed in float32
+_LONGEST = 0.9999  # of the largest gradient. Closer to it, rounding would decide how far the region goes
+_LEAST_ACROSS = 0.06  # of the largest gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +45,21 @@ class SafeRegion:
         cosines, places = np.unique(directions @ self.axis / lengths, return_inverse=True)
         low, high = self.norm
         along = -cosines * np.where(cosines > 0, low, high)
+        # Close to the axis the solver gives up the gradient across, so a looser bound can prove more.
+        across = _LEAST_ACROSS * largest_gradient(self.miss_probability)
+        looser = -math.sqrt(max(low**2 - across**2, 0))
+        along = np.append(along, looser)
         q, g = np.full_like(along, self.miss_probability), np.full_like(along, low)
-        distance = np.minimum(first_order.solve(q, along, g).distance, MAX_DISTANCE)
-        return unbatched(self.sigma * distance[places] / lengths, given)
+        found = first_order.solve(q, along, g, ray=True).distance
+        distance = np.where(along < looser, np.maximum(found, found[-1]), found)[places]
+        return unbatched(self.sigma * np.minimum(distance, MAX_DISTANCE) / lengths, given)
 
 
 def safe_region(probability: Any, gradient: Any, sigma: Any) -> SafeRegion:
-    """From the exact probability of a class under noise of deviation `sigma`, and its exact gradient."""
+    """From the exact probability of a class under noise of deviation `sigma`, and its exact gradient.
+
+    It grows towards a halfspace as the gradient nears its largest, which is a linear classifier's.
+    """
     top, deviation = number(probability, "the probability"), number(sigma, "sigma", positive=True)
     if not 0.5 < top < 1:
         raise InputError(f"A safe region needs a probability over one half and under 1, not {top:g}.")
@@ -59,7 +70,7 @@ def safe_region(probability: Any, gradient: Any, sigma: Any) -> SafeRegion:
             f"No classifier with this probability has a gradient longer than {most / deviation:.4g}, and this "
             "one is. For a sampled gradient, use estimated_region(result, row)."
         )
-    return SafeRegion(1 - top, (min(length, most), min(length, most)), deviation, _unit(slope))
+    return SafeRegion(1 - top, (min(length, _LONGEST * most), length), deviation, _unit(slope))
 
 
 def estimated_region(result: Any, row: int = 0) -> SafeRegion:

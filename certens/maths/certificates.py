@@ -33,18 +33,24 @@ def solve(summary: Summary, method: Method) -> Certificates:
 
 def _first_order(known: Bounds, method: Method) -> Floats:
     witnesses = np.full((*known.along.shape, 6), np.nan)
-    if not method.order:
-        return witnesses
+    rays = [i for i in method.directed if method.balls[i].ray]
+    if method.order:
+        _add_witnesses(witnesses, known, [0, *(i for i in method.directed if i not in rays)], ray=False)
+    if rays:
+        _add_witnesses(witnesses, known, rays, ray=True)
+    return witnesses
+
+
+def _add_witnesses(witnesses: Floats, known: Bounds, balls: list[int], *, ray: bool) -> None:
     chosen = np.zeros(known.along.shape, dtype=bool)
-    chosen[..., [0, *method.directed]] = (known.miss_probability < 0.5)[..., None]
+    chosen[..., balls] = (known.miss_probability < 0.5)[..., None]
     i, k, ball = np.nonzero(chosen)
     q = known.miss_probability[i, k]
-    found = first_order.solve(q, known.along[i, k, ball], known.norm[i, k])
+    found = first_order.solve(q, known.along[i, k, ball], known.norm[i, k], ray=ray)
     rows = np.column_stack([found.distance, found.slab.lower, found.slab.upper, found.multipliers[:, :3]])
     rows[~np.isnan(rows[:, 3]), 1:3] = np.nan
     rows[found.distance <= zeroth_order(q)] = np.nan
     witnesses[chosen] = rows
-    return witnesses
 
 
 def _second_order(known: Bounds, method: Method, distance: Floats) -> dict[tuple[int, int, int], March]:

@@ -6,7 +6,8 @@ the miss probability at distance `r` is at most
     D(μ, r) = μ₀ q + |μ₁| a − μ₂ b + μ₃ η + μ₂ E ψ(c(s)),
     c(s) = (L(s) − μ₀ − μ₁ s − μ₃ (s² − 1)) / μ₂.
 
-At first order μ₃ = 0. A ray's `a` can be negative, and μ₁ may then not be.
+At first order μ₃ = 0. A ray has `μ₁ a` in the place of `|μ₁| a`, and its `a` can be negative. Its worst
+gradient has `m·v = −a` exactly, since turning `v` towards `m` never adds misses (docs/guarantees.md).
 
 Every array here has one row for each problem. `proven_bound` is all that a
 certificate rests on: the search for good multipliers, in `newton.py`, can only lose radius.
@@ -37,15 +38,19 @@ class Constraints:
     along: Floats  # a ≥ |m·v|; for a ray, a ≥ −m·v
     across: Floats  # b = √max(g² − a², 0), for the part of m across v
     curvature: Floats | None = None  # η ≥ vᵀHv, at second order
+    ray: bool = False
 
     def __getitem__(self, rows: Integers) -> "Constraints":
         curvature = None if self.curvature is None else self.curvature[rows]
-        return Constraints(self.miss_probability[rows], self.along[rows], self.across[rows], curvature)
+        return Constraints(
+            self.miss_probability[rows], self.along[rows], self.across[rows], curvature, self.ray
+        )
 
     def prices(self, sign: Floats) -> Floats:
         """(problems, 4) coefficients of μ in the linear part of D, where μ₁ has this sign."""
         curvature = np.zeros_like(self.along) if self.curvature is None else self.curvature
-        return np.stack([self.miss_probability, sign * self.along, -self.across, curvature], -1)
+        along = self.along if self.ray else sign * self.along
+        return np.stack([self.miss_probability, along, -self.across, curvature], -1)
 
 
 def proven_bound(known: Constraints, multipliers: Floats, distance: Floats) -> Floats:
@@ -69,7 +74,8 @@ def proven_bound(known: Constraints, multipliers: Floats, distance: Floats) -> F
         linear = mu * known[rows].prices(np.sign(mu[:, 1]))
         bound[rows] = linear.sum(-1) + inside + tails + _ROUNDING * (np.abs(linear).sum(-1) + inside)
     allowed = (multipliers[:, 0] >= 0) & (multipliers[:, 2] > 0) & (multipliers[:, 3] >= 0)
-    allowed &= (multipliers[:, 1] >= 0) | (known.along >= 0)
+    if known.ray:  # unless g > |a|, there may be no direction with m·v = −a
+        allowed &= (multipliers[:, 1] >= 0) | (known.across > 0)
     return np.where(allowed & np.isfinite(bound), bound, np.inf)
 
 

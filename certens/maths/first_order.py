@@ -27,16 +27,18 @@ class Solution:
     multipliers: Floats
 
 
-def constraints(miss_probability: Floats, along: Floats, norm: Floats) -> dual.Constraints:
+def constraints(
+    miss_probability: Floats, along: Floats, norm: Floats, *, ray: bool = False
+) -> dual.Constraints:
     """From `a ≥ |m·v|` and `g ≤ ‖m‖₂` to the bounds along and across `v`."""
     cap = largest_gradient(miss_probability)
     a, g = np.minimum(along, cap), np.minimum(norm, _GRADIENT_CAP * cap)
-    return dual.Constraints(miss_probability, a, np.sqrt(np.maximum((g - a) * (g + a), 0)))
+    return dual.Constraints(miss_probability, a, np.sqrt(np.maximum((g - a) * (g + a), 0)), ray=ray)
 
 
-def solve(miss_probability: Floats, along: Floats, norm: Floats) -> Solution:
-    """Solve a vector of problems, each with `0 < q < ½`. `along` is negative for a ray that surely climbs."""
-    known = constraints(miss_probability, along, norm)
+def solve(miss_probability: Floats, along: Floats, norm: Floats, *, ray: bool = False) -> Solution:
+    """Solve a vector of problems, each with `0 < q < ½`. For a `ray`, `along ≥ −m·v` has a sign."""
+    known = constraints(miss_probability, along, norm, ray=ray)
     slab = worst_slab(miss_probability, known.along)
     distance, multipliers = slab.distance.copy(), np.full((len(along), 4), np.nan)
 

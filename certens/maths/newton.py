@@ -56,8 +56,8 @@ def minimise(
         if not len(active):
             break
         here = _expand(mu[active], r[active])
-        sign = np.sign(np.where(mu[active, 1] == 0, here.moments[:, 1], mu[active, 1]))
-        sign[known.along[active] < 0] = 1
+        pull = here.moments[:, 1] - (known.along[active] if known.ray else 0)
+        sign = np.sign(np.where(mu[active, 1] == 0, pull, mu[active, 1]))
         gradient = known[active].prices(sign) - here.moments
         value = here.shifted_miss + (mu[active] * gradient).sum(-1)
 

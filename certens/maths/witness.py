@@ -31,7 +31,7 @@ def proven_radii(
         r, mu = witnesses[i, k, ball, 0], [*witnesses[i, k, ball, 3:], 0.0]
         q, a, g = known.miss_probability[i, k], known.along[i, k, ball], known.norm[i, k]
         # The safe region of first order is convex, so the extreme points at the last distance decide.
-        if q < 0.5 and dual_bound(q, a, g, 0.0, r, *mu) <= 0.5:
+        if q < 0.5 and dual_bound(q, a, g, 0.0, r, *mu, ray=method.balls[ball].ray) <= 0.5:
             distance[i, k, ball] = max(distance[i, k, ball], r)
     for place, march in marches.items():
         distance[place] = max(distance[place], _march(known, method, place, march, distance[place[:2]]))
@@ -39,12 +39,10 @@ def proven_radii(
     return (own[..., None, :] * containment(method.balls)).max(-1)
 
 
-def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float) -> float:
+def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float, ray: bool = False) -> float:
     """An upper bound on the miss probability at distance `r`, from any multipliers (μ₀, μ₁, μ₂, μ₃)."""
     m0, m1, m2, m3 = mu
     if not ((np.abs([a, eta, *mu]) < _HUGE).all() and 0 <= r <= 12 and min(m0, m3) >= 0 and m2 > 1 / _HUGE):
-        return math.inf
-    if a < 0 and m1 < 0:  # a ray's bound has one side
         return math.inf
     b = math.sqrt(max(min(g, float(largest_gradient(q))) ** 2 - a**2, 0))
     s, weights = _nodes()
@@ -54,7 +52,9 @@ def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float) -
     psi = near * (-near / math.sqrt(2)).erfc() / 2 + (-near * near / 2).exp() / math.sqrt(2 * math.pi)
     integral = m2 * float((psi + (c - 25).clamp(min=0)) @ weights)
     beyond = float(2 * cdf(r - _END) + 2 * (abs(m1) + m2) * pdf(_END))
-    terms = [m0 * q, abs(m1) * a, -m2 * b, m3 * eta, integral, beyond]
+    # With g > |a|, some direction has m·v = −a exactly, and it is no safer than the ray.
+    tilt = m1 * a if ray and b > 0 else max(m1 * a, abs(m1) * a)
+    terms = [m0 * q, tilt, -m2 * b, m3 * eta, integral, beyond]
     return math.fsum(terms) + 2e-9 * sum(map(abs, terms))
 
 

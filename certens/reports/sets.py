@@ -87,7 +87,7 @@ def plot_answers(
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    figure = Figure(figsize=(7.6, 4.8), layout="constrained")
+    figure = Figure(figsize=(7.6, 4.8), layout="compressed")
     axes = figure.subplots()
     classes, places = np.unique(answers, return_inverse=True)
     colours = [
@@ -110,7 +110,7 @@ def plot_answers(
     handles += axes.plot(0, 0, "+", color="black", label="the input")
     limits = steps[0], steps[-1]
     axes.set(xlim=limits, ylim=limits, aspect="equal", xlabel=titles[0], ylabel=titles[1])
-    figure.legend(handles=handles, loc="outside right upper", frameon=False)
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
     return figure
 
 

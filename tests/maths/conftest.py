@@ -15,7 +15,7 @@ def worst_miss():
     """The primal problem: the largest miss probability at distance `r`, as a linear program.
 
     Its classifiers are constant on the cells of a grid and meet the bounds exactly, so the result is
-    attained, and lies a little under the true worst case. A `ray` bounds the gradient along it on one side.
+    attained, and lies a little under the true worst case. For a `ray`, `m·v` is exactly `−a`.
     """
 
     def solve(q, a, g, r, eta=None, ray=False):
@@ -25,7 +25,7 @@ def worst_miss():
         rows = [(mass, across_mass), (first, across_mass), (-first, across_mass), (-mass, across_first)]
         limits = [q, a, a, -b]
         if ray:
-            del rows[2], limits[2]
+            limits[2] = -a
         if eta is not None:
             rows, limits = [*rows, (second, across_mass)], [*limits, eta]
         gain = np.kron(np.diff(stats.norm.cdf(edges - r)), across_mass)

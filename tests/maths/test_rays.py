@@ -20,7 +20,7 @@ def cap(q):
 def distance(q, a, g):
     """With `a ≥ −m·v` and `g` as shares of the largest gradient."""
     q, a, g = (np.atleast_1d(each).astype(float) for each in np.broadcast_arrays(q, a, g))
-    return first_order.solve(q, a * cap(q), g * cap(q)).distance
+    return first_order.solve(q, a * cap(q), g * cap(q), ray=True).distance
 
 
 def linear(weight, bias):
@@ -41,6 +41,7 @@ def linear(weight, bias):
         (0.2, -0.9, 0.5),
         (0.003, -0.5, 0.0),
         (0.2, 0.4, 0.9),
+        (0.3, 0.7, 0.98),
     ],
 )
 def test_the_distance_agrees_with_a_primal_linear_program(q, a, g, worst_miss):
@@ -49,10 +50,10 @@ def test_the_distance_agrees_with_a_primal_linear_program(q, a, g, worst_miss):
 
 
 @pytest.mark.parametrize(("q", "a", "g"), [(0.3, 0.3, 0.95), (0.1, -0.2, 0.9), (0.4, 0.7, 0.98)])
-def test_a_gradient_that_climbs_more_than_its_bound_says_is_safe_with_less_across(q, a, g, worst_miss):
-    """These classifiers have less than `b` across the ray, so they are outside the dual's own constraints."""
+def test_a_gradient_that_climbs_more_than_its_bound_says_is_safe(q, a, g, worst_miss):
+    """These classifiers are outside the dual's own constraints."""
     (r,) = distance(q, a, g)
-    for climb in np.linspace(abs(a), g, 4)[1:]:
+    for climb in np.linspace(-a, g, 6)[1:]:
         assert worst_miss(q, -climb * cap(q), g * cap(q), r, ray=True) <= 0.5
 
 
@@ -82,10 +83,18 @@ def test_at_the_largest_gradient_the_distance_reaches_the_end_of_the_search():
     assert distance(0.2, -1 - 1e-9, 1) == pytest.approx(10)
 
 
-def test_both_checks_refuse_a_multiplier_that_needs_the_other_side_of_the_bound():
-    q, a, mu = np.array([0.2]), np.array([-0.2]), np.array([[1.0, -5.0, 1.0, 0.0]])
-    assert dual.proven_bound(dual.Constraints(q, a, np.zeros(1)), mu, np.ones(1)) == np.inf
-    assert witness.dual_bound(0.2, -0.2, 0.0, 0.0, 1.0, *mu[0]) == np.inf
+def test_neither_check_counts_on_a_direction_that_may_not_exist():
+    """With `a` over `g`, the gradient may be zero, and `μ₁a` would be far under the truth."""
+    q, a, mu = np.array([0.2]), np.array([0.27]), np.array([[1.0, -5.0, 1.0, 0.0]])
+    assert dual.proven_bound(dual.Constraints(q, a, np.zeros(1), ray=True), mu, np.ones(1)) == np.inf
+    arguments = 0.2, 0.27, 0.0, 0.0, 1.0, *mu[0]
+    assert witness.dual_bound(*arguments, ray=True) == witness.dual_bound(*arguments)
+
+
+def test_no_distance_passes_the_boundary_of_a_halfspace_that_fits_its_bounds():
+    grid = [1e-9, 1e-3, 0.3, 0.499], [1e-3, 0.2, 0.7, 0.99], [0, 0.9, 0.999, 1], [0, 0.01, 0.2]
+    q, cosine, g, slack = (each.ravel() for each in np.meshgrid(*grid))
+    assert (distance(q, cosine + slack, g) * cosine <= stats.norm.isf(q)).all()
 
 
 def test_no_other_threat_inherits_a_ray():

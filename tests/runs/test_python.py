@@ -6,6 +6,7 @@ import json
 import os
 import pydoc
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -76,6 +77,11 @@ def changed_at(place, x=None, label=None):
         return X[index] if x is None else x, Y[index] if label is None else label
 
     return Items(make)
+
+
+def figures(report):
+    """The first word of each cell, which leaves out any interval."""
+    return re.findall(r"\| +([^\s|-]+)", report)
 
 
 def rows(path):
@@ -269,8 +275,8 @@ def test_a_run_from_python_is_reported_verified_and_solved_by_the_commands(tmp_p
     assert main(["report", str(out)]) == 0
     printed = capsys.readouterr().out
     assert result.table() == loaded.table() == in_memory.table() == result._repr_markdown_()
-    cells = [line.split("|")[-4:] for line in result.table().splitlines() if line.startswith("|")]
-    assert cells == [line.split("|")[-4:] for line in printed.splitlines() if line.startswith("|")] != []
+    assert figures(result.table()) == figures(printed)
+    assert f"{100 * result.accuracy(0.25):.1f}" in figures(result.table(radii=[0.25]))
     assert "\\begin{tabular}" in result.table(format="latex", classifiers="mixture", radii=[0.25])
 
     assert main(["verify", str(out)]) == 0
