@@ -1,6 +1,6 @@
 # Mohapatra et al. 2020: first-order certificates for Cohen et al.'s models. n and alpha are the paper's;
 # the 500 images are Cohen et al.'s. For a model trained with other noise, give that as --sigma.
-#   certens certify CHECKPOINT --config configs/cifar10-first-order.yaml --out RUN
+#   certens certify CHECKPOINT --config cifar10-first-order --out RUN
 data: cifar10
 skip: 20
 sigma: 0.25

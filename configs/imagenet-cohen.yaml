@@ -1,6 +1,6 @@
 # Cohen et al. 2019: one ResNet-50, on every 100th validation image (500). Set IMAGENET_DIR.
 # For a model trained with other noise, give that as --sigma.
-#   certens certify CHECKPOINT --config configs/imagenet-cohen.yaml --out RUN
+#   certens certify CHECKPOINT --config imagenet-cohen --out RUN
 data: imagenet
 skip: 100
 sigma: 0.5

@@ -1,5 +1,5 @@
 # A first look: 20 test images and 1,000 samples, which can certify up to 2.4 sigma.
-#   certens certify CHECKPOINT... --config configs/quick.yaml --out runs/quick
+#   certens certify CHECKPOINT... --config quick --out runs/quick
 data: cifar10
 sigma: 0.25
 limit: 20

@@ -1,15 +1,13 @@
 import glob
 import re
-import runpy
 import shlex
-import shutil
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from certens import cli
-from certens.cli import demo, flags
+from certens.cli import demo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,21 +68,21 @@ class Parsed(Exception):
 
 @pages_with(shell_examples)
 def test_the_shell_examples_make_valid_settings(page, monkeypatch):
-    def parse_only(*arguments):
-        raise Parsed(flags.parse(*arguments))
+    def only(parse):
+        def parse_only(*arguments):
+            raise Parsed(parse(*arguments))
 
-    shutil.copytree(ROOT / "configs", "configs")
+        return parse_only
+
     for config in blocks(page, "yaml"):
         Path(config.splitlines()[0].split()[-1]).write_text(config, encoding="utf-8")
     modules = {name: import_module(f"certens.cli.{name}") for name in cli.COMMANDS}
     for module in modules.values():
-        monkeypatch.setattr(module, "parse", parse_only)
+        name = "parse_sweep" if hasattr(module, "parse_sweep") else "parse"
+        monkeypatch.setattr(module, name, only(getattr(module, name)))
     for program, name, *arguments in shell_examples(page):
-        if program == "python":
-            runpy.run_path(str(ROOT / name))["parse"](arguments)
-        else:
-            with pytest.raises(Parsed):
-                modules[name].main(arguments)
+        with pytest.raises(Parsed):
+            modules["reference" if program == "python" else name].main(arguments)
 
 
 def test_the_walk_through_runs_as_typed(monkeypatch, capsys):

@@ -26,6 +26,7 @@ COMMANDS = {
     "submit": "certify as a Slurm job array",
     "status": "how far a run has got",
     "train": "train ResNets with Gaussian noise",
+    "reference": "certify with the arguments and the log of Cohen et al.'s program",
 }
 
 
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="certens",
         usage="certens COMMAND [ARGUMENT ...]",
         description=certens.__doc__,
-        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see certens COMMAND --help")

@@ -1,23 +1,43 @@
 from collections.abc import Sequence
 
-from certens.cli.flags import parse
+from certens.cli.flags import parse_sweep
+from certens.cli.output import show
 from certens.console import note
+from certens.runs import names
 from certens.runs.settings import RunSettings
 
 
 def main(arguments: Sequence[str]) -> None:
-    certify(parse(RunSettings, "certify", arguments, "checkpoints"))
+    certify(*parse_sweep(RunSettings, "certify", arguments))
 
 
-def certify(settings: RunSettings) -> None:
-    from certens.reports.summary import summary
+def certify(out: str, runs: Sequence[RunSettings]) -> None:
+    """One run, or those of the sweep in `out`."""
     from certens.runs.runner import certify_run
 
-    run, tables = certify_run(settings)
-    if tables is None:
-        note(f"This shard is done. The last one to finish writes the tables in {run.folder}.")
-        if run.withdrawals():
-            note("An audit has withdrawn a form. Run the shards again that ended before it did.")
-    else:
-        print(summary(run.spec, tables))
-        note(f"The certificates are in {run.folder / 'certificates.csv'}.")
+    check_later_runs(runs)
+    is_finished = False
+    for settings in runs:
+        if len(runs) > 1:
+            note(f"σ = {settings.sigma:g}, into {settings.out}:")
+        run, tables = certify_run(settings)
+        if settings.member_names:
+            names.write(run.folder, settings.member_names)
+        is_finished = tables is not None
+        if not is_finished:
+            note(f"This shard is done. The last one to finish writes the tables in {run.folder}.")
+            if run.withdrawals():
+                note("An audit has withdrawn a form. Run the shards again that ended before it did.")
+    if is_finished:
+        show(out)
+
+
+def check_later_runs(runs: Sequence[RunSettings]) -> None:
+    """So that a checkpoint that is missing for the last σ is found before the first takes hours."""
+    from certens.runs.loading import load
+    from certens.runs.store import Run
+
+    for settings in runs[1:]:
+        Run.find(settings.out)
+        if settings.checkpoints != runs[0].checkpoints:
+            load(settings, tell=False)

@@ -63,26 +63,22 @@ def main(arguments: Sequence[str]) -> None:
 
     note("\n3/3  Certifying them and their four ensembles, in one pass.")
     checkpoints = list(map(str, members))
-    certify(
-        RunSettings(
-            checkpoints=checkpoints,
-            data=str(test),
-            out=str(run),
-            limit=SCALE.inputs,
-            n=SCALE.n,
-            threats=["l2", "l1", "linf", "l2:red"],
-            seed=0,
-            device="cpu",
-        )
+    settings = RunSettings(
+        checkpoints=checkpoints,
+        data=str(test),
+        out=str(run),
+        limit=SCALE.inputs,
+        n=SCALE.n,
+        threats=["l2", "l1", "linf", "l2:red"],
+        seed=0,
+        device="cpu",
     )
+    certify(settings.out, [settings])
 
     files = [checkpoints[0], "--data", test, "--out", out / "early"]
     early = ["certify", *files, "--limit", 50, "--radii", 0.25]
-    note(
-        "\n`zeroth` is the l2 radius of Cohen et al. The other rows add the gradient, from the same samples."
-        "\nTry next:"
-    )
-    for command in (["verify", run], ["report", run], early, ["train", "--help"]):
+    note("\nTry next:")
+    for command in (["verify", run], ["report", run, "--all"], early, ["train", "--help"]):
         note(f"  certens {shlex.join(map(str, command))}")
 
 

@@ -1,10 +1,12 @@
 """Flags and config files, derived from a dataclass whose fields are made with `settings.setting`."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
 from itertools import pairwise
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -12,9 +14,13 @@ import jsonargparse
 import yaml
 
 from certens.errors import InputError
+from certens.runs import sweep
+from certens.runs.settings import RunSettings
 
 T = TypeVar("T")
+S = TypeVar("S", bound=RunSettings)
 
+_CONFIGS = Path(__file__).parents[1] / "configs"  # in a checkout, a link to the folder at its top
 _FIRST = ("data", "out", "sigma")
 
 
@@ -60,19 +66,42 @@ def _load(text: str) -> Any:
     return yaml.load(text, _Verbatim) if isinstance(found, dict) else found
 
 
+def _load_sweep(text: str) -> Any:
+    """`sigma: 0.25` is a list of one."""
+    found = _load(text)
+    if isinstance(found, dict) and not isinstance(found.get("sigma"), list | None):
+        found["sigma"] = [found["sigma"]]
+    return found
+
+
 for _tag in ("int", "float", "timestamp"):
     _Verbatim.add_constructor(f"tag:yaml.org,2002:{_tag}", _Verbatim.construct_scalar)
 jsonargparse.set_loader("certens", _load, (yaml.YAMLError,))
+jsonargparse.set_loader("certens-sweep", _load_sweep, (yaml.YAMLError,))
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:
     """The settings from the flags, and else from `--config FILE`. `kind`'s docstring is the help."""
-    declared = sorted(fields(kind), key=lambda field: field.name not in _FIRST)  # type: ignore[arg-type]
+    return kind(**_given(kind, command, arguments, positional, is_sweep=False))
+
+
+def parse_sweep(kind: type[S], command: str, arguments: Sequence[str]) -> tuple[str, list[S]]:
+    """For a command whose `--sigma` takes several values: `--out`, and the settings of each run."""
+    given = _given(kind, command, arguments, "checkpoints", is_sweep=True)
+    sigmas = given.pop("sigma", [])
+    settings = kind(**given)
+    return settings.out, sweep.expand(settings, sigmas)
+
+
+def _given(
+    kind: type, command: str, arguments: Sequence[str], positional: str | None, *, is_sweep: bool
+) -> dict[str, Any]:
+    declared = sorted(fields(kind), key=lambda field: field.name not in _FIRST)
     parser = jsonargparse.ArgumentParser(
         prog=f"certens {command}",
         usage=f"certens {command} {f'{positional.upper()} ' if positional else ''}[--FLAG VALUE ...]",
         description=kind.__doc__,
-        parser_mode="certens",
+        parser_mode="certens-sweep" if is_sweep else "certens",
         exit_on_error=False,
         print_config=None,
         formatter_class=argparse.HelpFormatter,
@@ -80,15 +109,21 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
     )
     for field in declared:
         name = field.name if field.name == positional else f"--{field.name.replace('_', '-')}"
-        parser.add_argument(name, **_flag(field, field.name == positional))
-    parser.add_argument("--config", action="config", metavar="FILE", help="these settings as YAML; flags win")
+        flag = _SIGMAS if is_sweep and field.name == "sigma" else _flag(field, field.name == positional)
+        parser.add_argument(name, **flag)
+    parser.add_argument(
+        "--config",
+        action="config",
+        metavar="FILE",
+        help="these settings as YAML, or a paper's by name; flags win",
+    )
 
     # The later of two values wins, so the files go first.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--config", action="append", default=[])
     try:
         found, rest = early.parse_known_args(arguments)
-        given = parser.parse_args([*(f"--config={path}" for path in found.config), *rest])
+        given = parser.parse_args([*(f"--config={_config_path(path)}" for path in found.config), *rest])
     except _Mistake as mistake:
         raise InputError(str(mistake)) from None
     except argparse.ArgumentError as error:
@@ -98,7 +133,38 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str
             raise InputError(
                 f"In a config file {name} is true or false, with no quotes, not {given[name]!r}."
             )
-    return kind(**{field.name: given[field.name] for field in declared if given[field.name] is not None})
+    return {field.name: given[field.name] for field in declared if given[field.name] is not None}
+
+
+def _config_path(text: str) -> str:
+    """A file of the user's wins over one of ours with the same name."""
+    ours = {path.stem: path for path in sorted(_CONFIGS.glob("*.yaml"))}
+    if os.path.exists(text) and not os.path.isdir(text):
+        return text
+    if (name := text.removeprefix("configs/").removesuffix(".yaml")) in ours:
+        return str(ours[name])
+    if re.fullmatch(r"[\w.-]+", text):
+        raise InputError(f"There is no config file {text}.\nGive a path, or one of {', '.join(ours)}.")
+    return text
+
+
+def _number_as_written(text: object) -> str:
+    try:
+        float(str(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a number, not {text!r}. Checkpoints go before the flags."
+        ) from None
+    return str(text).strip()
+
+
+_SIGMAS = {
+    "nargs": "+",
+    "type": _number_as_written,
+    "metavar": "SIGMA",
+    "help": "deviation of the noise, in input units; else the checkpoints' own. Several are a sweep, "
+    f"with a run for each in OUT/sigma-SIGMA, and {sweep.PLACEHOLDER} in a checkpoint's name stands for each",
+}
 
 
 def _whole(text: object) -> int:

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from certens.cli.flags import parse
+from certens.cli.output import save, show
 from certens.errors import InputError
 from certens.runs.settings import StoredRun
 from certens.settings import Settings, setting
@@ -20,11 +21,16 @@ class Options(StoredRun):
     order: int | None = setting(None, "at most the one that was sampled; else the run's", 0, 1, 2)
     two_sided: bool = setting(False, "bound the runner-up too")
     what_if: Sequence[int] = setting((), "store nothing, and forecast the average radii at these values of n")
+    plots: str = setting("", "with --what-if, a folder for the forecast's accuracy curves, as PNG and PDF")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if bool(self.out) == bool(self.what_if):
             raise InputError("Give either --out RUN2 for new certificates, or --what-if N for a forecast.")
+        if self.plots and not self.what_if:
+            raise InputError(
+                "--plots draws the forecast of --what-if N. For a run's plots, use certens report."
+            )
         for n in self.what_if or [1]:
             Settings(n=n, **self.changes())
 
@@ -35,13 +41,22 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "solve", arguments, "run")
-    from certens.reports.summary import forecast, summary
-    from certens.runs import solving, tables
+    from certens.reports.forecast import forecast
+    from certens.runs import names, solving, tables
     from certens.runs.store import Run
 
     run = Run.with_records(options.run)
     spec = solving.changed(run, **options.changes())
-    if options.what_if:
-        print(forecast(spec, options.what_if, solving.what_if(run, spec, options.what_if)))
-    else:
-        print(summary(spec, tables.write(solving.solve_again(run, spec, options.out))))
+    if not options.what_if:
+        new = solving.solve_again(run, spec, options.out)
+        tables.write(new)
+        if member_names := names.read(run.folder):
+            names.write(new.folder, member_names)
+        show(options.out)
+        return
+    radii = solving.what_if(run, spec, options.what_if)
+    print(forecast(spec, options.what_if, radii))
+    if options.plots:
+        from certens.reports.forecast_plot import forecast_files
+
+        save(forecast_files(spec, options.what_if, radii), options.plots)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from certens.cli.flags import parse
 from certens.console import note
+from certens.runs import sweep
 from certens.runs.settings import StoredRun
 
 
@@ -16,11 +17,19 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "status", arguments, "run")
+    folder = Path(options.run).expanduser()
+    for each in sweep.folders(folder) or [folder]:
+        if each != folder:
+            print(f"run        {each}")
+        _status(each)
+
+
+def _status(folder: Path) -> None:
     from certens.runs import tables
     from certens.runs.coverage import first_few
     from certens.runs.progress import progress
 
-    found = progress(Path(options.run).expanduser())
+    found = progress(folder)
     missing, total = found.missing, found.done + len(found.missing)
     print(f"done       {found.done:,} of {total:,} inputs")
     print(f"missing    {len(missing):,}" + f": idx {first_few(missing)}" * bool(missing))

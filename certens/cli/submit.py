@@ -1,27 +1,29 @@
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from certens.cli.flags import parse
+from certens.cli.certify import check_later_runs
+from certens.cli.flags import parse_sweep
+from certens.cli.output import show
 from certens.console import note
+from certens.runs import names
 from certens.runs.settings import ClusterSettings
+
+if TYPE_CHECKING:
+    from certens.runs.slurm import Queued
 
 
 def main(arguments: Sequence[str]) -> int:
-    settings = parse(ClusterSettings, "submit", arguments, "checkpoints")
-    from certens.reports.summary import summary
+    out, runs = parse_sweep(ClusterSettings, "submit", arguments)
     from certens.runs import slurm, tables
     from certens.runs.store import Run
 
-    queued = slurm.submit(settings)
-    if queued.earlier:
-        note(f"Jobs that are still queued or running keep their inputs: {len(queued.earlier)} of them.")
-    if queued.new:
-        inputs, array = sum(len(job.inputs) for job in queued.new), queued.new[0].id.partition("_")[0]
-        jobs = f"{len(queued.new)} job{'s' * (len(queued.new) > 1)}"
-        note(f"Queued {inputs:,} inputs in {jobs}, numbered {array}. Logs go to {queued.folder / 'slurm'}.")
-    if queued.new or queued.earlier:
-        if not settings.wait:
-            note(f"Follow them with certens status {settings.out}.")
-            return 0
+    check_later_runs(runs)
+    every = [_submit(settings) for settings in runs]
+    unfinished = [queued for queued in every if queued.new or queued.earlier]
+    if unfinished and not runs[0].wait:
+        note(f"Follow them with certens status {out}.")
+        return 0
+    for queued in unfinished:
         try:
             failure = slurm.wait(queued)
         except KeyboardInterrupt:
@@ -30,9 +32,24 @@ def main(arguments: Sequence[str]) -> int:
         if failure:
             note(f"certens: {failure}")
             return 1
-    else:
-        note("Every input is done, so nothing was queued.")
-    run = Run.open(queued.folder)
-    print(summary(run.spec, tables.write(run)))
-    note(f"The certificates are in {run.folder / 'certificates.csv'}.")
+    for queued in every:
+        tables.write(Run.open(queued.folder))
+    show(out)
     return 0
+
+
+def _submit(settings: ClusterSettings) -> "Queued":
+    from certens.runs import slurm
+
+    queued = slurm.submit(settings)
+    if settings.member_names:
+        names.write(queued.folder, settings.member_names)
+    if queued.earlier:
+        note(f"Jobs that are still queued or running keep their inputs: {len(queued.earlier)} of them.")
+    if queued.new:
+        inputs, array = sum(len(job.inputs) for job in queued.new), queued.new[0].id.partition("_")[0]
+        jobs = f"{len(queued.new)} job{'s' * (len(queued.new) > 1)}"
+        note(f"Queued {inputs:,} inputs in {jobs}, numbered {array}. Logs go to {queued.folder / 'slurm'}.")
+    if not queued.new and not queued.earlier:
+        note(f"Every input of {settings.out} is done, so nothing was queued.")
+    return queued

@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from certens.cli.flags import parse
+from certens.runs import sweep
 from certens.runs.settings import StoredRun
 
 _SHOWN = 50
@@ -14,10 +16,19 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> int:
     options = parse(Options, "verify", arguments, "run")
+    folder, statuses = Path(options.run).expanduser(), []
+    for each in sweep.folders(folder) or [folder]:
+        if each != folder:
+            print(f"{each}:")
+        statuses.append(_verify(each))
+    return max(statuses)
+
+
+def _verify(folder: Path) -> int:
     from certens.runs.store import Run
     from certens.runs.verifying import verify
 
-    run = Run.open(options.run)
+    run = Run.open(folder)
     verdict = verify(run)
     if verdict.faults:
         print(*verdict.faults[:_SHOWN], sep="\n")

@@ -36,7 +36,7 @@ def short_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list[Sh
         if any(measure.is_bold for measures in table for measure in measures):
             rivals = " among rows with the same α and data" if len(set(contest.values())) > 1 else ""
             caption += f" Bold is the best for a threat{rivals}."
-        sheets.append(Sheet(f"Certified accuracy{scale.against} (%)", rows, caption))
+        sheets.append(Sheet(f"Certified accuracy{scale.against}{labels.on_inputs} (%)", rows, caption))
     return sheets
 
 

@@ -64,8 +64,8 @@ def why(source: Source, ensemble: str) -> str:
     return (
         f"It is right with a gap above every member's on {found['improvement'].mean():.0%} of the inputs, "
         f"and between the members on {found['inconclusive'].mean():.0%}. "
-        f"The best member was unanimous on {unanimous:.0%}, which leaves no room, and Theorem 4 of Petrov et "
-        f"al. rules out any gain for a mixture on {same_two:.0%}, where the members share their top two classes."
+        f"The best member was unanimous on {unanimous:.0%}, which leaves no room. On {same_two:.0%} the "
+        "members share their top two classes, where Theorem 4 of Petrov et al. rules out a mixture's gain."
     )
 
 

@@ -168,8 +168,9 @@ def _bullets(lines: Sequence[str]) -> str:
 
 
 def _latex_keys(sheets: Sequence[Sheet]) -> list[str]:
-    """For `\\label`: the words of each title, with a number if they have come before."""
-    words = ["-".join(re.findall(r"[a-z0-9]+", sheet.title.lower())) for sheet in sheets]
+    """For `\\label`: each title's words, and a number if they have come before. It stays as a run grows."""
+    titles = (re.sub(r" on [\d,]+ inputs?", "", sheet.title).lower() for sheet in sheets)
+    words = ["-".join(re.findall(r"[a-z0-9]+", title)) for title in titles]
     return [f"{key}-{words[: j + 1].count(key)}" if key in words[:j] else key for j, key in enumerate(words)]
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 from certens.reports.formats import Row
 from certens.reports.measures import Measure
@@ -25,16 +26,21 @@ class Labels:
             if name in _ALWAYS_TOLD or len({s.settings[name] for s in sources if name in s.settings}) > 1
         ]
 
+    @cached_property
+    def on_inputs(self) -> str:
+        """For a title, if that can take the place of a column."""
+        count = len(self.sources[0])
+        if not self._short or any(self.inputs(source) != str(count) for source in self.sources):
+            return ""
+        return f" on {count:,} inputs" if count > 1 else " on 1 input"
+
     def row(self, source: Source, measures: list[Measure], **more: str) -> Row:
         labels = {"source": source.name, "σ": sigma_text(source)}
-        settings = {}
         if self._short:
             labels["source"] = "" if self._is_one_family else source.sweep or source.name
-            settings["inputs"] = self.inputs(source)
-        else:
-            labels["inputs"] = self.inputs(source)
+        labels["inputs"] = "" if self.on_inputs else self.inputs(source)
         unknown = "?" if any(other.alpha for other in self.sources) else ""
-        settings["α"] = f"{source.alpha:g}" if source.alpha else unknown
+        settings = {"α": f"{source.alpha:g}" if source.alpha else unknown}
         settings |= {name: source.settings.get(name, "") for name in self._settings}
         return Row(labels | more, measures, settings)
 

@@ -28,7 +28,7 @@ def read_sources(
     """Each run, run of a sweep, `certificates.csv` or log, called by `names` or by the end of its path."""
     if names and len(names) != len(paths):
         raise InputError(f"There are {len(paths)} runs and logs, and {len(names)} names. Give one for each.")
-    printable = ("".join(c if c.isprintable() else "?" for c in name) for name in names or _names(paths))
+    printable = map(_printable, names or _names(paths))
     sources = [
         source
         for path, name in zip(paths, printable, strict=True)
@@ -37,6 +37,21 @@ def read_sources(
     if member_names and not any(list(source.renamed.values()) == list(member_names) for source in sources):
         raise InputError(f"No run here has {len(member_names)} members. Give one name for each member.")
     return [_with_known_scale(source, sources) for source in sources]
+
+
+def with_baseline(
+    paths: Sequence[str], names: Sequence[str], baseline: str
+) -> tuple[Sequence[str], Sequence[str], str]:
+    """The paths, their names and the baseline's name. One that is given as a path joins the sources."""
+    place = Path(baseline).expanduser()
+    if not baseline or baseline in (names or _names(paths)) or not place.exists():
+        return paths, names, baseline
+    known = [Path(path).expanduser().resolve() for path in paths]
+    if place.resolve() in known and len(names) in (0, len(paths)):
+        return paths, names, _printable((names or _names(paths))[known.index(place.resolve())])
+    paths = [*paths, baseline]
+    name = _printable(_names(paths)[-1])
+    return paths, [*names, name] if names else [], name
 
 
 def with_log_settings(
@@ -160,6 +175,10 @@ def _with_known_scale(source: Source, sources: Sequence[Source]) -> Source:
     runs = [other for other in sources if other.run and same_data(source, other)]
     scales = {curve.threat: curve.scale for run in runs for curve in run.curves}
     return replace(source, curves=[replace(c, scale=scales.get(c.threat, c.scale)) for c in source.curves])
+
+
+def _printable(name: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in name)
 
 
 def _names(paths: Sequence[str]) -> list[str]:

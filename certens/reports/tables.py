@@ -30,7 +30,11 @@ def report(sources: Sequence[Source], view: View, format: str = "markdown") -> s
         sheets += ensembles.fixed_member_sheets(labels, view)
     if view.by_class:
         sheets += accuracy.class_sheets(labels, scales, view)
-    notes = labels.notes()
-    notes += [f"{each.name} has none of these threats." for each in sources if not view.curves_of(each)]
     render, _ = FORMATS[format]
-    return render(sheets, notes)
+    return render(sheets, notes(sources, view))
+
+
+def notes(sources: Sequence[Source], view: View) -> list[str]:
+    """Whatever keeps the figures from being compared at face value."""
+    left_out = [f"{each.name} has none of these threats." for each in sources if not view.curves_of(each)]
+    return Labels(sources).notes() + left_out

@@ -1,6 +1,6 @@
-"""What a report needs of a run's votes that its tables lack. Reading the records is slow, so it is asked for."""
+"""What a run's records hold and its tables lack. They are slow to read, so the short table does without."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -28,10 +28,8 @@ def shares_at(source: Source, index: int) -> dict[str, Floats]:
     return dict(zip(source.rows, shares, strict=True))
 
 
-def _shares(
-    source: Source, skip: frozenset[int] | set[int] = frozenset()
-) -> Iterator[tuple[Integers, Floats]]:
-    """Inputs, and their (inputs, classifiers, classes) shares. The mixture's are its members', as in regimes.csv."""
+def _shares(source: Source, skip: Container[int] = ()) -> Iterator[tuple[Integers, Floats]]:
+    """Inputs and their (inputs, classifiers, classes) shares. The mixture's are its members' mean."""
     assert source.run
     panel = source.run.spec.panel
     for part in source.run.records(skip, proofs=False):

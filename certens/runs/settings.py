@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from certens.errors import InputError
+from certens.runs.names import check_names
 from certens.runs.sources import Sources
 from certens.settings import Settings, check_integer, setting
 
@@ -52,9 +53,13 @@ class RunSettings(Settings, SharedSettings):
     """Certify checkpoints and their ensembles into the folder --out. The same command resumes a run."""
 
     keep_gradients: bool = setting(False, "store each input's gradient estimate too")
+    member_names: Sequence[str] = setting(
+        (), "what the tables call the members; else member0, ...", free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_names(self.member_names, len(self.checkpoints))
         if self.keep_gradients and (self.order == 0 or self.stops_early):
             raise InputError("Order 0 estimates no gradient to keep. Use order 1, with a fixed n.")
 

@@ -63,19 +63,21 @@ def solve_again(run: Run, spec: RunSpecification, out: str) -> Run:
 
 
 def what_if(run: Run, spec: RunSpecification, sizes: Sequence[int]) -> Floats:
-    """(sizes, classifiers, zeroth order and then the balls): average radii that such samples might give.
+    """(sizes, inputs, classifiers, zeroth order and then the balls): radii that such samples might give.
 
-    These are forecasts from the observed shares (Mohapatra et al. 2020), and certify nothing.
+    They are 0 where the prediction is wrong. These are forecasts from the observed shares (Mohapatra et al.
+    2020), and certify nothing.
     """
     methods = [replace(spec.method, schedule=Schedule.fixed(n)) for n in sizes]
-    totals, count = np.zeros((len(sizes), len(spec.panel.names), 1 + len(spec.balls))), 0
+    parts = []
     for part in run.records():
-        count += len(part.label)
-        for total, method in zip(totals, methods, strict=True):
+        by_size = []
+        for method in methods:
             found = solve(extrapolate(part.summary, method.n), method)
             radii = np.concatenate([found.zeroth[..., None], found.radius], -1)
-            total += (radii * (found.prediction == part.label[:, None])[..., None]).sum(0)
-    return totals / count
+            by_size.append(radii * (found.prediction == part.label[:, None])[..., None])
+        parts.append(np.stack(by_size))
+    return np.concatenate(parts, 1)
 
 
 def hits_and_misses(run: Run) -> Integers:

@@ -52,10 +52,10 @@ def _by_sigma(folder: Path) -> dict[float, Path]:
         return {}
     found: dict[float, Path] = {}
     for path in sorted(folder.iterdir()):
+        name = _NAME.fullmatch(path.name)
         # A run that is only queued has the folder `slurm`, and no run.json yet.
-        if (name := _NAME.fullmatch(path.name)) and any(
-            (path / own).exists() for own in ("run.json", "slurm")
-        ):
-            if (first := found.setdefault(float(name[1]), path)) != path:
-                raise InputError(f"{first} and {path} are runs at the same σ. Move one out of the sweep.")
+        if not name or not ((path / "run.json").exists() or (path / "slurm").exists()):
+            continue
+        if (first := found.setdefault(float(name[1]), path)) != path:
+            raise InputError(f"{first} and {path} are runs at the same σ. Move one out of the sweep.")
     return found

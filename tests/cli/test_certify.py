@@ -75,7 +75,7 @@ def test_resnet_checkpoints_give_the_certificates_of_the_function(resnets):
 def test_the_files_have_their_columns_and_the_summary_goes_to_standard_output(capsys):
     certify("--skip 3 --limit 4 --threats l2 l1 linf l2:red")
     out, err = capsys.readouterr()
-    assert "Certified accuracy on 4 inputs" in out and "improvement" in out
+    assert "Certified accuracy on 4 inputs" in out and "between the members" in out
     assert "samples" in err and "samples" not in out
     first = "idx,label,classifier,predict,correct,samples,radius_zeroth,"
     first += "radius_l2,radius_l1,radius_linf,radius_l2_red"

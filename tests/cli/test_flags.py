@@ -73,6 +73,7 @@ def test_numbers_truth_and_null_in_a_file_are_read_as_yaml_writes_them():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
+        ("certify --config cohen", "cifar10-cohen"),
         ("certify --config missing.yaml", "missing.yaml"),
         ("certify --config run.yaml --config typo.yaml", "sigmaa"),
         ("certify --config run.yaml --config broken.yaml", "broken.yaml"),
@@ -124,6 +125,19 @@ def test_a_count_may_be_written_with_an_exponent():
         "checkpoints",
     )
     assert [repr(value) for value in (found.n, found.n0, found.sigma)] == ["100000", "1000", "1.0"]
+
+
+@pytest.mark.parametrize("name", ["imagenet-cohen", "imagenet-cohen.yaml", "configs/imagenet-cohen.yaml"])
+def test_a_papers_config_is_found_by_name_outside_the_checkout(name):
+    found = settings(f"a.pt --out run --config {name}")
+    assert (found.data, found.skip, found.sigma) == ("imagenet", 100, 0.5)
+
+
+def test_the_users_file_wins_over_a_config_of_that_name_but_a_folder_does_not():
+    Path("quick.yaml").write_text("n: 77")
+    Path("quick").mkdir()
+    assert settings("--config run.yaml --config quick.yaml").n == 77
+    assert settings("--config run.yaml --config quick").n == 1000
 
 
 def test_help_lists_every_setting(capsys):

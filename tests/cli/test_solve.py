@@ -2,11 +2,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 import certens
+from certens.reports import forecast_plot
 from tests.runs.tiny import assert_same_tables, certify, command, contents, refusal, stored, table
 from tests.runs.tiny import study as study
 
@@ -90,10 +92,30 @@ def test_a_forecast_is_marked_as_one_stores_nothing_and_meets_the_run_at_its_own
     assert contents(".") == before
 
 
+def test_the_forecasts_curves_are_the_runs_at_its_own_n_and_cohens_at_another(monkeypatch):
+    certify("--limit 6 --classifiers member0 --threats l1")
+    drawn, as_files = {}, forecast_plot.as_files
+    monkeypatch.setattr(forecast_plot, "as_files", lambda each: drawn.update(each) or as_files(drawn.items()))
+    assert command("solve run --what-if 400 40000 --plots figures") == 0
+    assert Path("figures/forecast.pdf").read_bytes().startswith(b"%PDF")
+    assert "not certificates" in drawn["forecast"].get_suptitle()
+
+    right = [row for row in table() if row["correct"] == "1"]
+    hits = np.array([round(40_000 * float(row["top_probability"])) for row in right])
+    cohen = 0.25 * stats.norm.ppf(stats.beta.ppf(0.001, hits, 40_001 - hits))
+    same, _, _, larger_zeroth = drawn["forecast"].axes[0].lines
+    assert same.get_xdata()[1:-1] == pytest.approx(
+        sorted({float(row["radius_l1"]) for row in right}), abs=1e-4
+    )
+    assert same.get_ydata()[0] == pytest.approx(100 * len(right) / 6)
+    assert len(right) > 1 and all(np.isclose(radius, larger_zeroth.get_xdata()).any() for radius in cohen)
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
         ("run", "either --out"),
+        ("run --out new --plots figures", "--what-if"),
         ("nowhere --out new", "no run in"),
         ("run --out run", "another folder"),
         ("run --out new --alpha 1", "alpha"),

@@ -95,3 +95,8 @@ def refusal(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def sweep(make_run):
+    return make_run("sweep", "--sigma", "0.12", "0.25", "0.5", models=("exact", "noisy", "backwards"))

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from certens.reports.logs import read_log
+from tests.reports.parsing import markdown_tables, rows_of
 
 ACCURACY = "certified accuracy"
 LOG = (
@@ -117,6 +118,30 @@ def test_a_running_total_gives_each_row_its_own_truth(write, content, correct):
 def test_a_column_linf_radius_names_its_threat(write):
     log = read_log(write(LOG.replace("radius", "linf_radius")))
     assert (log.threat, log.columns["radius"].tolist()) == ("linf", [0.5, 0, 0.9, 0.075, 1.25])
+
+
+def test_a_log_of_linf_radii_is_reported_in_its_own_units_and_competes_with_no_l2(write, report, figures):
+    linf = write("idx,linf_radius,correct\n0,0.004,1\n1,0.012,1\n2,0.03,0\n3,0.008,1\n", "cube")
+    found = figures(linf, "--radii", 0.005, 0.01)
+    assert {row["threat"] for row in found} == {"linf"}
+    assert [float(row["value"]) for row in found[:3]] == [2 / 4, 1 / 4, 0.006]
+
+    text = report(linf, write(), "--radii", 0.5)
+    (l2,), (cube,) = markdown_tables(text).values()
+    assert "against linf" in text and "**" not in text
+    assert (l2["r = 0.5"], cube["r = 0.0025"], cube["r = 0.01"]) == ("40.0", "75.0", "25.0")
+    assert figures(linf, write(), "--linf-radii", 0.008, source="cube")[0]["value"] == "0.5"
+
+
+def test_a_log_of_linf_radii_shares_the_table_of_a_run_on_the_same_data(ensemble, write, report):
+    rows = rows_of(ensemble / "certificates.csv", classifier="logits")
+    lines = [f"{row['idx']},{row['radius_linf']},{row['correct']}\n" for row in rows]
+    log = write("idx,linf_radius,correct\n" + "".join(lines))
+    tables = markdown_tables(report(ensemble, "--baseline", log))
+    ours, theirs = tables["Certified accuracy against linf on 12 inputs (%)"]
+    assert [ours[key] for key in ours if key.startswith("r =")] == [theirs[k] for k in ours if "r =" in k]
+    assert ours["ACR"] == theirs["ACR"] and "Gain over the baseline" not in tables
+    assert tables["Gain over the baseline against linf"][0]["ACR"] == "0.00000 ±0.00000"
 
 
 def test_a_torn_last_line_is_left_out_and_named(write, figures, report):

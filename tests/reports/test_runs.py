@@ -1,4 +1,3 @@
-import csv
 import shutil
 from statistics import mean
 
@@ -7,14 +6,11 @@ import pytest
 
 from certens.cli import main
 from certens.reports import plots
-from certens.reports.sources import read_sources
+from certens.reports.reading import read_sources
+from certens.reports.view import View
+from tests.reports.parsing import markdown_tables, rows_of
 
 ACCURACY = "certified accuracy"
-
-
-def rows_of(path, **cells):
-    with path.open() as file:
-        return [row for row in csv.DictReader(file) if cells.items() <= row.items()]
 
 
 def accuracy(rows, column, radius):
@@ -51,12 +47,15 @@ def test_the_study_counts_the_rows_of_regimes_csv(ensemble, figures):
     found = figures(ensemble, threat="")
     for name in ("logits", "softmax", "majority", "mixture"):
         own = rows_of(ensemble / "regimes.csv", ensemble=name)
+        right = {row["idx"] for row in rows_of(ensemble / "certificates.csv", classifier=name, correct="1")}
         shown = {row["statistic"]: float(row["value"]) for row in found if row["classifier"] == name}
         expected = {
-            **{
-                k: mean(row["regime"] == k for row in own)
-                for k in ("improvement", "inconclusive", "reduction")
-            },
+            "improvement": mean(row["regime"] == "improvement" and row["idx"] in right for row in own),
+            "improvement but wrong": mean(
+                r["regime"] == "improvement" and r["idx"] not in right for r in own
+            ),
+            "inconclusive": mean(row["regime"] == "inconclusive" for row in own),
+            "reduction": mean(row["regime"] == "reduction" for row in own),
             "confirmed reduction": mean(r["regime"] == "reduction" and r["confirmed"] == "1" for r in own),
             "neither": mean(row["agreement"] == "neither" for row in own),
             "gap": mean(float(row["gap"]) for row in own),
@@ -102,20 +101,21 @@ def test_a_lone_table_is_marked_as_a_bound_even_if_every_input_stopped_at_one_lo
     assert {row["bound"] for row in figures(lone) if row["statistic"] != "abstained"} == {"lower"}
 
 
-def test_the_summary_of_certify_says_how_linf_is_scaled(make_run, capsys):
-    make_run("single")
+def test_certify_ends_with_the_short_table_and_linf_has_its_own_headings(make_run, report, capsys):
+    run = make_run("single")
     text = capsys.readouterr().out
-    rows = {line.split()[1]: line.split()[3:] for line in text.splitlines() if line.startswith("member0")}
-    assert list(rows) == ["zeroth", "l2", "l1", "linf"]
-    assert rows["zeroth"][:2] == rows["linf"][:2] == ["83.3%", "50.0%"]
-    assert "linf rows are at r/√48" in text
+    assert text == report(run)
+    (l2, l1), (linf,) = markdown_tables(text).values()
+    assert [row["threat"] for row in (l2, l1, linf)] == ["l2", "l1", "linf"]
+    # Ten correct images lie off the boundary, and six further than 0.25 from it: 0.036 in ℓ∞.
+    assert [l2["r = 0"], l2["r = 0.25"]] == [linf["r = 0"], linf["r = 0.036"]] == ["83.3", "50.0"]
 
 
 def test_every_plot_is_written_as_png_and_pdf(ensemble, report, tmp_path):
     text = report(ensemble, "--out", tmp_path, "--format", "latex")
     assert (tmp_path / "report.tex").read_text() == text
     assert text.isascii()
-    for name in ("accuracy", "classifiers", "probability", "regimes"):
+    for name in ("accuracy", "classifiers", "probability", "regimes", "gaps", "example"):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
@@ -123,7 +123,7 @@ def test_every_plot_is_written_as_png_and_pdf(ensemble, report, tmp_path):
 def test_a_report_replaces_only_its_own_files_and_never_a_source(
     ensemble, report, refusal, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(plots, "plot_files", lambda _: {"accuracy.png": b"ours"})
+    monkeypatch.setattr(plots, "plot_files", lambda *_: {"accuracy.png": b"ours"})
     (tmp_path / "accuracy.png").write_text("mine")
     assert "accuracy.png was not written" in refusal("report", ensemble, "--out", tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
@@ -143,13 +143,13 @@ def test_a_report_replaces_only_its_own_files_and_never_a_source(
 def test_a_tilde_that_no_shell_expanded_is_the_home_folder(ensemble, report, tmp_path, monkeypatch):
     shutil.copytree(ensemble, tmp_path / "home" / "run")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(plots, "plot_files", lambda _: {})
+    monkeypatch.setattr(plots, "plot_files", lambda *_: {})
     monkeypatch.chdir(tmp_path)
     assert report("~/run", "--out=~/paper") == (tmp_path / "home/paper/report.md").read_text()
 
 
 def test_the_plots_show_the_rows_of_the_run(ensemble):
-    drawn = dict(plots._figures(read_sources([str(ensemble)], ["_hidden"])))
+    drawn = dict(plots._figures(read_sources([str(ensemble)], ["_hidden"]), View()))
     own = rows_of(ensemble / "certificates.csv", classifier="logits")
     for line, column in zip(drawn["accuracy"].axes[0].lines, ("radius_l2", "radius_zeroth"), strict=True):
         radii, shares = line.get_data()

@@ -72,6 +72,18 @@ def test_a_failed_job_is_named_with_its_log_and_only_its_share_is_queued_again(s
     assert "nothing was queued" in capsys.readouterr().err and not queue()
 
 
+def test_a_sweep_queues_a_run_for_each_sigma_and_ends_with_one_table(slurm, capsys):
+    text = f"submit {SOURCES} --sigma 0.25 0.5 --out run --seed 0 --limit 2 --member-names a b"
+    assert command(text) == command("status run") == 0
+    assert capsys.readouterr().out.count(" of 2 inputs") == 2
+    assert command(f"{text} --wait") == 0
+    out, err = capsys.readouterr()
+    assert "Queued" not in err and "| 0.25 | logits" in out and "| 0.5  | logits" in out and "less b" in out
+    assert Path("run/envelope.png").exists()
+    certify("--limit 2 --sigma 0.5", "whole")
+    assert_same_tables("run/sigma-0.5", "whole")
+
+
 def test_a_signalled_job_requeues_and_goes_on_where_it_was(slurm, capsys):
     Path("hold").touch()
     text = f"submit {HELD} --limit 4"

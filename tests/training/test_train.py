@@ -75,7 +75,7 @@ def test_certified_accuracy_rises_far_above_chance_and_certify_needs_no_sigma(ca
     assert capsys.readouterr().out.splitlines()[-1].endswith(f"{accuracy[-1]:.1%}")
     certify = "certify out/member-0.pth.tar --data data.npz --n 100 --limit 2 --order 0 --out run"
     assert main(certify.split()) == 0
-    assert "r=0.12" in capsys.readouterr().out
+    assert "| 0.12 | member0 " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,10 @@ def test_the_demo_runs_twice_in_one_folder_and_suggests_commands_that_work(small
     assert capsys.readouterr().out == first.out
     assert files("runs/demo/members") == before
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "runs"]
-    assert all(word in first.out for word in ("member2", "mixture", "zeroth", "l1", "linf", "l2:red"))
+    assert all(word in first.out for word in ("member2", "logits", "l1", "linf", "l2:red"))
+    report = next(line for line in first.err.splitlines() if line.startswith("  certens report"))
+    assert main(shlex.split(report)[1:]) == 0
+    assert "| mixture " in capsys.readouterr().out
     verify = next(line for line in first.err.splitlines() if line.startswith("  certens verify"))
     assert main(shlex.split(verify)[1:]) == 0
 

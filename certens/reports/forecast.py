@@ -1,22 +1,16 @@
-"""The short tables that end `certens certify` and `certens solve`."""
+"""What larger samples might certify, as a table. `radii` is what `solving.what_if` gives."""
 
 from collections.abc import Sequence
 
 from certens.maths.normal import Floats
 from certens.reports.formats import aligned
 from certens.reports.measures import floor_text, radius_decimals
-from certens.reports.short import About, short_table
 from certens.runs.specification import RunSpecification
-from certens.runs.tables import Tables
 
 
-def summary(spec: RunSpecification, tables: Tables) -> str:
-    about = About(spec.method, spec.panel, str(spec.settings.precision), spec.decided_radii)
-    return short_table(tables, about)
-
-
-def forecast(spec: RunSpecification, sizes: Sequence[int], averages: Floats) -> str:
-    """`solving.what_if` as a table in which every figure is marked as a guess."""
+def forecast(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> str:
+    """The average radii, each marked as a guess."""
+    averages = radii.mean(1)
     shown = [(0, "zeroth", 1.0)] + [
         (i, b.name, b.scale) for i, b in enumerate(spec.method.balls, 1) if b.wanted
     ]
