@@ -42,4 +42,5 @@ def save(files: dict[str, bytes], out: str, sources: Sequence[str] = ()) -> None
     for name, content in files.items():
         ours.write(folder / name, content)
     if files:
-        note(f"Wrote {', '.join(files)} in {folder}.")
+        shown = [name for name in files if not name.endswith(".pdf")]
+        note(f"Wrote {', '.join(shown)} in {folder}, with a PDF beside each PNG.")

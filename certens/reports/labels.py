@@ -37,7 +37,8 @@ class Labels:
     def row(self, source: Source, measures: list[Measure], **more: str) -> Row:
         labels = {"source": source.name, "σ": sigma_text(source)}
         if self._short:
-            labels["source"] = "" if self._is_one_family else source.sweep or source.name
+            is_needless = self._is_one_family and source.main and not source.is_named
+            labels["source"] = "" if is_needless else source.sweep or source.name
         labels["inputs"] = "" if self.on_inputs else self.inputs(source)
         unknown = "?" if any(other.alpha for other in self.sources) else ""
         settings = {"α": f"{source.alpha:g}" if source.alpha else unknown}

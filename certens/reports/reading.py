@@ -30,7 +30,7 @@ def read_sources(
         raise InputError(f"There are {len(paths)} runs and logs, and {len(names)} names. Give one for each.")
     printable = map(_printable, names or _names(paths))
     sources = [
-        source
+        replace(source, is_named=bool(names))
         for path, name in zip(paths, printable, strict=True)
         for source in _read(Path(path).expanduser(), name, member_names)
     ]

@@ -67,6 +67,7 @@ class Source:
     settings: Mapping[str, str] = field(default_factory=dict)  # the others that bear on its figures, as text
     members: Sequence[str] = ()  # those of the classifiers that are no ensembles
     renamed: Mapping[str, str] = field(default_factory=dict)  # from member0 and so on to the names shown
+    is_named: bool = False  # by the user, and not after its path
     sweep: str = ""  # the name of the sweep that it is part of
     run: Run | None = None
 

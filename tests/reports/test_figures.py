@@ -39,7 +39,7 @@ def run(lab):
     """A gain for the right class, a gain for a wrong one, and a certificate that the mixture destroys."""
     (lab / "own_models.py").write_text(MODELS)
     images = np.array([APART, APART, OPPOSED], np.float32)[:, None]
-    np.savez(lab / "own.npz", images=images, labels=[0, 2, 1])
+    np.savez(lab / "own.npz", images=images, labels=[0, 2, 1], layout="NCHW")
     flags = f"--data {lab}/own.npz --out {lab}/own --sigma 0.25 --n 4000 --order 0 --seed 0 --threats l2"
     assert main(["certify", "own_models:first", "own_models:second", *flags.split()]) == 0
     return lab / "own"

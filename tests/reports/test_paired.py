@@ -34,10 +34,10 @@ def test_an_ensemble_against_each_member_is_scipys_paired_test(ensemble, figures
         assert (accuracy["statistic"], average["statistic"]) == (ACCURACY, ACR)
         assert_paired(average, logits, own)
         test = stats.ttest_rel(logits, own)
-        verdicts[member] = np.sign(test.statistic) * (test.pvalue < 0.05)
+        verdicts[member] = np.sign(test.statistic) if test.pvalue < 0.05 else 0
     assert_paired(accuracy, logits >= 0.25, own >= 0.25)
-    assert verdicts == {"member0": 0, "member1": 0, "member2": 1}
-    assert "logits is ahead of member2, and not clearly apart from member0 and member1" in report(ensemble)
+    assert verdicts == {"member0": -1, "member1": 0, "member2": 1}
+    assert "is ahead of member2, and behind member0, and not clearly apart from member1" in report(ensemble)
     assert "member2 is behind logits" in report(ensemble, "--classifiers", "member2", "--baseline", "logits")
 
 

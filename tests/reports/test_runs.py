@@ -105,7 +105,7 @@ def test_certify_ends_with_the_short_table_and_linf_has_its_own_headings(make_ru
     run = make_run("single")
     text = capsys.readouterr().out
     assert text == report(run)
-    (l2, l1), (linf,) = markdown_tables(text).values()
+    (l2, l1), (linf,) = markdown_tables(report(run, "--radii", 0, 0.25)).values()
     assert [row["threat"] for row in (l2, l1, linf)] == ["l2", "l1", "linf"]
     # Ten correct images lie off the boundary, and six further than 0.25 from it: 0.036 in ℓ∞.
     assert [l2["r = 0"], l2["r = 0.25"]] == [linf["r = 0"], linf["r = 0.036"]] == ["83.3", "50.0"]
