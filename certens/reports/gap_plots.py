@@ -88,10 +88,11 @@ def against_members(source: Source, title: str, view: View) -> Figure:
 
 
 def example(source: Source, view: View) -> Figure:
-    """Figures B.3 and B.4: the votes at the input where the ensemble does worst against its worst member."""
+    """Figures B.3 and B.4: the votes at the deepest reduction or, if there is none, the smallest gap."""
     ensemble = _ensemble(source, view)
     own = regimes_of(source, ensemble)
-    row = int((own["worst_member_gap"] - own["gap"]).argmax())
+    loss = own["worst_member_gap"] - own["gap"]
+    row = int(loss.argmax() if (own["regime"] == "reduction").any() else own["gap"].argmin())
     index, label = int(own["idx"][row]), int(source.rows[ensemble]["label"][row])
     shares, names = shares_at(source, index), [*source.members, ensemble]
     classes = np.argsort(-shares[ensemble], kind="stable")[:_CLASSES_SHOWN]
