@@ -28,7 +28,7 @@ from certens.settings import Sampling, Settings
 
 S = TypeVar("S", bound=SharedSettings)
 
-_OF_CERTIFY = keywords.declared(Settings, "skip", "limit", "shard")
+_OF_CERTIFY = keywords.declared(Settings, "skip", "limit", "shard", "member_names")
 _OF_PREDICT = keywords.declared(Sampling, "skip", "limit")
 
 
@@ -150,7 +150,8 @@ def _certify_in_memory(given: Given, settings: RunSettings, progress: bool) -> R
     if given.last_shape:
         outcomes = list(map(layout.gradient_channels_last, outcomes))
     solved = Solved.of(outcomes, labels, job.method, job.panel, job.precision)
-    return assemble(replace(solved, decided_radii=sorted(settings.radii or ())), job.seed, job.refusals)
+    solved = replace(solved, decided_radii=sorted(settings.radii or ()), member_names=settings.member_names)
+    return assemble(solved, job.seed, job.refusals)
 
 
 def _predict_in_memory(given: Given, settings: PredictSettings, progress: bool) -> Tensor:

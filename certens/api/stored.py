@@ -38,6 +38,8 @@ def certify(given: Given, settings: RunSettings, progress: bool) -> Result:
             f"The shard {settings.shard} gets none of the {len(indices)} inputs. Use fewer shards."
         )
     run, _ = certify_run(settings, loaded=given.loaded, only=indices[shard::shards], progress=progress)
+    if settings.member_names:
+        names.write(run.folder, settings.member_names)
     return _result(run, [indices], run.done().difference(indices), channels_last=bool(given.last_shape))
 
 

@@ -259,6 +259,7 @@ def test_a_run_from_python_is_reported_verified_and_solved_by_the_commands(tmp_p
     out, members = tmp_path / "run", [halfspace(), halfspace(0.8)]
     threats = ["l2", "l1", Threat("l2", direction=[1, 0, 0, 0], name="up")]
     settings = QUICK | {"n": np.int64(500), "weights": torch.tensor([0.5, 0.5]), "threats": threats}
+    settings["member_names"] = ["upright", "tilted"]
     result = certens.certify(members, DataLoader(PAIRS, 5, shuffle=True), out=out, **settings)
     in_memory, loaded = certens.certify(members, PAIRS, **settings), certens.load_run(out)
 
@@ -275,6 +276,7 @@ def test_a_run_from_python_is_reported_verified_and_solved_by_the_commands(tmp_p
     assert main(["report", str(out)]) == 0
     printed = capsys.readouterr().out
     assert result.table() == loaded.table() == in_memory.table() == result._repr_markdown_()
+    assert "tilted" in printed
     assert figures(result.table()) == figures(printed)
     assert f"{100 * result.accuracy(0.25):.1f}" in figures(result.table(radii=[0.25]))
     assert "\\begin{tabular}" in result.table(format="latex", classifiers="mixture", radii=[0.25])
