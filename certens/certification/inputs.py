@@ -20,12 +20,13 @@ Models = nn.Module | Sequence[nn.Module]
 def as_members(models: Models) -> list[nn.Module]:
     """A `ModuleList` is a list of members, unless it has been made into a model."""
     listed = isinstance(models, nn.ModuleList) and models.forward.__name__ == nn.Module.forward.__name__
-    members = list(models) if listed or isinstance(models, Sequence) else [models]
+    given: Any = models
+    members = list(given) if listed or isinstance(models, Sequence) else [given]
     if not members or not all(isinstance(member, nn.Module) for member in members):
         raise InputError(
             "Give an nn.Module or a list of them. For a checkpoint, use certens.load_model(path)."
         )
-    return members  # type: ignore[return-value]
+    return members
 
 
 def as_batch(inputs: Any, members: Sequence[nn.Module], *, warn: bool = True) -> Tensor:

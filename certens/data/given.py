@@ -73,7 +73,7 @@ class PairDataset(Dataset):
             raise InputError("The data is empty. Give at least one input.")
         super().__init__(NAME, np.full(count, NO_LABEL), ())
         self._classes: int | None = None
-        self._digests: dict[int, bytes] = {}
+        self._digests: dict[int, bytes] = {}  # of each input that has been read, with its label
         x, label = next(self._pairs(iter([0])))
         self.has_labels = label is not None
         self.shape = self._given_shape = tuple(_as_input(0, x).shape)
@@ -85,15 +85,7 @@ class PairDataset(Dataset):
     def fingerprint(self) -> str:
         """Of a few inputs and their labels. A run compares each input that it has finished by itself."""
         if self._fingerprint is None:
-            if self._indexed:
-                count, chosen = len(self), np.linspace(0, len(self) - 1, _HASHED).astype(int).tolist()
-            else:  # its count depends on the limit
-                count, chosen = 0, list(range(min(len(self), _HASHED)))
-            for _ in self.images(chosen):
-                pass
-            digest = hashlib.sha256(f"{count} {self.shape} {self.labels[chosen].tolist()}\n".encode())
-            digest.update(b"".join(self._digests[index] for index in chosen))
-            self._fingerprint = digest.hexdigest()
+            self._fingerprint = hashlib.sha256(b"".join(self._content())).hexdigest()
         return self._fingerprint
 
     def check_classes(self, count: int) -> None:
@@ -121,7 +113,13 @@ class PairDataset(Dataset):
             yield x.movedim(-1, 0) if self.channels_last else x
 
     def _content(self) -> Iterator[bytes]:
-        yield self.fingerprint().encode()
+        if self._indexed:
+            count, chosen = len(self), np.linspace(0, len(self) - 1, _HASHED).astype(int).tolist()
+        else:  # a stream's count depends on the limit
+            count, chosen = 0, list(range(min(len(self), _HASHED)))
+        yield f"{count} {self.shape}\n".encode()
+        for index, _ in zip(chosen, self.images(chosen), strict=True):
+            yield self._digests[index]
 
     def _pairs(self, indices: Iterator[int]) -> Iterator[Pair]:
         if self._indexed:

@@ -46,7 +46,7 @@ class SafeRegion:
         low, high = self.norm
         along = -cosines * np.where(cosines > 0, low, high)
         # Close to the axis the solver gives up the gradient across, so a looser bound can prove more.
-        across = _LEAST_ACROSS * largest_gradient(self.miss_probability)
+        across = _LEAST_ACROSS * float(largest_gradient(self.miss_probability))
         looser = -math.sqrt(max(low**2 - across**2, 0))
         along = np.append(along, looser)
         q, g = np.full_like(along, self.miss_probability), np.full_like(along, low)
@@ -67,7 +67,7 @@ def safe_region(probability: Any, gradient: Any, sigma: Any) -> SafeRegion:
     length, most = float(np.linalg.norm(slope)), float(largest_gradient(1 - top))
     if length > most * (1 + _ROUNDING):
         raise InputError(
-            f"No classifier with this probability has a gradient longer than {most / deviation:.4g}, and this "
+            f"At this probability no classifier has a gradient longer than {most / deviation:.4g}, and this "
             "one is. For a sampled gradient, use estimated_region(result, row)."
         )
     return SafeRegion(1 - top, (min(length, _LONGEST * most), length), deviation, _unit(slope))

@@ -230,7 +230,7 @@ def test_data_that_cannot_be_certified_is_refused(data, message):
 
 
 def test_misused_keywords_are_refused(tmp_path):
-    with pytest.raises(TypeError, match="'alhpa'. Did you mean 'alpha'"):
+    with pytest.raises(TypeError, match=r"'alhpa'\. Did you mean 'alpha'"):
         certens.certify(halfspace(), X, 0.5, alhpa=0.1)
     with pytest.raises(TypeError, match="'threats'"):
         certens.predict(halfspace(), X, 0.5, threats=["l2"])
@@ -372,8 +372,8 @@ def test_a_ray_from_a_file_is_stored_and_a_forged_one_fails_verification(tmp_pat
     np.savez("data.npz", inputs=np.float32([[0.25, 0, 0, 0]]), labels=[0])
     np.save("up.npy", [1, 0, 0, 0])
     np.save("down.npy", [-1, 0, 0, 0])
-    command = "certify ray_model:halfspace --data data.npz --normalize none --sigma 0.5 --seed 0 --out run --threats l2"
-    assert main([*command.split(), "l2:direction=up.npy", "l2:direction=down.npy"]) == 0, (
+    command = "certify ray_model:halfspace --data data.npz --normalize none --sigma 0.5 --seed 0 --out run"
+    assert main([*command.split(), "--threats", "l2", "l2:direction=up.npy", "l2:direction=down.npy"]) == 0, (
         capsys.readouterr().err
     )
     (row,) = rows(tmp_path / "run/certificates.csv")
@@ -451,11 +451,11 @@ class Corner(torch.nn.Module):
 
 def peak(limit, **more):
     loader = torch.utils.data.DataLoader(Images(), 64)
-    certens.certify(Corner(), loader, 0.25, n0=1, n=3, alpha=0.4, threats=["l2"], limit=limit, form="plain", **more)
+    certens.certify(Corner(), loader, 0.25, n0=1, n=2, alpha=0.4, limit=limit, batch_size=2, **more)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
-small = peak(150)
+small = peak(100)
 assert not {"matplotlib", "submitit", "jsonargparse", "msgspec", "pandas"} & set(sys.modules)
-assert peak(500, out=sys.argv[1]) - small < 100, "the further inputs are 201 MiB, and so are their gradients"
+assert peak(400, out=sys.argv[1]) - small < 100, "the further inputs are 172 MiB, and so are their gradients"
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -23,7 +23,7 @@ from tests.runs.tiny import SOURCES, assert_same_tables, certify, command, conte
 
 pytestmark = pytest.mark.usefixtures("study")
 
-FREE = {"out", "skip", "limit", "shard", "batch_size", "form", "compile"}
+FREE = {"member_names", "out", "skip", "limit", "shard", "batch_size", "form", "compile"}
 FREE |= {"labels", "denoiser", "layout"}  # what they load is compared instead
 SCALED = """
 import torch
