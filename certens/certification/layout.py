@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,13 +11,9 @@ from certens.maths.regimes import as_floats
 from certens.maths.threats import Threat
 
 
-def threats_channels_first(threats: Any, shape: Sequence[int]) -> list[Any]:
+def threats_channels_first(threats: Sequence[str | Threat], shape: Sequence[int]) -> list[str | Threat]:
     """`shape` is (height, width, channels). An array that fits only the model's layout is left in it."""
-    listed = [threats] if isinstance(threats, str | Threat) else threats
-    return [
-        _moved(threat, tuple(shape)) if isinstance(threat, Threat) else threat
-        for threat in dict.fromkeys(listed)
-    ]
+    return [_moved(threat, tuple(shape)) if isinstance(threat, Threat) else threat for threat in threats]
 
 
 def gradient_channels_last(outcome: Outcome) -> Outcome:
@@ -34,6 +29,12 @@ def _moved(threat: Threat, shape: tuple[int, ...]) -> Threat:
         mask = as_floats(threat.mask)
         with suppress(ValueError):
             return replace(threat, mask=np.moveaxis(np.broadcast_to(mask, shape), -1, 0))
+    elif threat.direction is not None:
+        direction = as_floats(threat.direction)
+        if direction.shape == (np.prod(shape),):
+            direction = direction.reshape(shape)
+        with suppress(ValueError):
+            return replace(threat, direction=np.moveaxis(np.broadcast_to(direction, shape), -1, 0))
     elif threat.basis is not None and np.shape(threat.basis)[1:] in (shape, (np.prod(shape),)):
         return replace(threat, basis=np.moveaxis(as_floats(threat.basis).reshape(-1, *shape), -1, 1))
     return threat
