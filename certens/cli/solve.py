@@ -5,6 +5,7 @@ from typing import Any
 from certens.cli.flags import parse
 from certens.cli.output import save, show
 from certens.errors import InputError
+from certens.runs import sweep
 from certens.runs.settings import StoredRun
 from certens.settings import Settings, setting
 
@@ -41,6 +42,7 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "solve", arguments, "run")
+    sweep.refuse(options.run)
     from certens.reports.forecast import forecast
     from certens.runs import names, solving, tables
     from certens.runs.store import Run

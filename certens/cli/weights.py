@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from certens.cli.flags import parse
 from certens.console import note
 from certens.errors import InputError
+from certens.runs import sweep
 from certens.runs.settings import StoredRun
 from certens.settings import setting
 
@@ -25,6 +26,7 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse(Options, "weights", arguments, "run")
+    sweep.refuse(options.run)
     import numpy as np
 
     from certens.geometry.mixture import choose_weights, mixture_radii

@@ -18,6 +18,7 @@ class Labels:
         self.sources = sources
         self._short = short
         self._sets = groups(sources, same_inputs)
+        self._inputs = {source: self._describe_inputs(source) for source in sources}
         self._is_one_family = len({source.sweep or source for source in sources}) == 1
         names = dict.fromkeys(name for source in sources for name in source.settings)
         self._settings = [
@@ -47,6 +48,9 @@ class Labels:
 
     def inputs(self, source: Source) -> str:
         """If the sources cover different inputs, a letter tells each set of them."""
+        return self._inputs[source]
+
+    def _describe_inputs(self, source: Source) -> str:
         coverage, text = source.coverage, str(len(source))
         if coverage and not coverage.is_complete:
             text += ", incomplete" if coverage.unrequested else f" of {len(coverage.requested)}"

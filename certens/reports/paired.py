@@ -82,10 +82,11 @@ def member_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list[S
             for pairs in contests
             if _is_first((first := pairs[0]).source, first.curve, view)
         ]
-        is_exact = not any(pairs[0].source.is_lower_bound for pairs in contests)
-        if not view.is_full and is_exact and len({tuple(p.name for p in pairs) for pairs in contests}) == 1:
-            rows = [_row_of_averages(labels, pairs, scale, view) for pairs in contests]
-            caption = f"The ensemble's ACR less each member's. {_intervals(view, rows)}"
+        if not view.is_full and len({tuple(pair.name for pair in pairs) for pairs in contests}) == 1:
+            rows = _member_columns(labels, contests, scale, view)
+            caption = (
+                f"The ensemble's {_called(rows[0].measures[0])} less each member's. {_intervals(view, rows)}"
+            )
         else:
             rows = [_row(labels, pair, scale, view) for pairs in contests for pair in pairs]
             caption = f"The ensemble's accuracy (%) and ACR less each member's. {_intervals(view, rows)}"
@@ -154,10 +155,23 @@ def _row(labels: Labels, pair: Pair, scale: Scale, view: View) -> Row:
     return labels.row(pair.source, pair.differences(scale, view.level), **more)
 
 
-def _row_of_averages(labels: Labels, pairs: Sequence[Pair], scale: Scale, view: View) -> Row:
-    averages = [replace(p.differences(scale, view.level)[-1], heading=f"less {p.name}") for p in pairs]
-    curve = pairs[0].curve
-    return labels.row(pairs[0].source, averages, classifier=curve.classifier, threat=curve.threat)
+def _member_columns(
+    labels: Labels, contests: Sequence[Sequence[Pair]], scale: Scale, view: View
+) -> list[Row]:
+    """One figure for each member: the last that is exact throughout, which is the ACR for a fixed n."""
+    found = {pair: pair.differences(scale, view.level) for pairs in contests for pair in pairs}
+    columns = zip(*found.values(), strict=True)
+    last = max((j for j, column in enumerate(columns) if not any(each.bound for each in column)), default=-1)
+    rows = []
+    for pairs in contests:
+        measures = [replace(found[pair][last], heading=f"less {pair.name}") for pair in pairs]
+        source, curve = pairs[0].source, pairs[0].curve
+        rows.append(labels.row(source, measures, classifier=curve.classifier, threat=curve.threat))
+    return rows
+
+
+def _called(measure: Measure) -> str:
+    return "ACR" if measure.radius is None else f"accuracy (%) at {measure.radius:g}"
 
 
 def _intervals(view: View, rows: Sequence[Row]) -> str:
@@ -182,6 +196,5 @@ def _verdict(labels: Labels, pairs: Sequence[Pair], scale: Scale, view: View) ->
             return f"{subject} gets no verdict, as these figures are only lower bounds."
         low, high = exact[-1].interval or (0, 0)
         found[_VERDICTS[0 if low > 0 else 1 if high < 0 else 2]].append(pair.name)
-    measure = "ACR" if exact[-1].radius is None else f"accuracy at {exact[-1].radius:g}"
     outcome = ", and ".join(f"{verdict} {listed(names)}" for verdict, names in found.items() if names)
-    return f"{subject} is {outcome} in {curve.threat} {measure}."
+    return f"{subject} is {outcome} in {curve.threat} {_called(exact[-1])}."

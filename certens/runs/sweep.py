@@ -20,6 +20,12 @@ def folders(folder: Path) -> list[Path]:
     return [path for _, path in sorted(_by_sigma(folder).items())]
 
 
+def refuse(folder: str) -> None:
+    """For a command that takes a single run."""
+    if runs := folders(Path(folder).expanduser()):
+        raise InputError(f"{folder} is a sweep. Name one of its runs, such as {runs[0]}.")
+
+
 def expand(settings: S, sigmas: Sequence[str]) -> list[S]:
     """The settings of a run for each σ, which is as the user wrote it, since file names depend on that.
 

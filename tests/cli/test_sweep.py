@@ -29,6 +29,8 @@ def test_a_sweep_is_a_run_for_each_sigma_with_one_table_and_its_envelope(capsys)
     assert command("verify run") == command("status run") == 0
     out = capsys.readouterr().out
     assert out.count("of 2 inputs are proved") == out.count("2 of 2 inputs") == 2
+    for text in ("weights run", "solve run --what-if 1000"):
+        assert "such as run/sigma-0.25" in refusal(capsys, command(text))
 
 
 def test_a_sweep_resumes_under_another_spelling_and_a_single_sigma_joins_it():

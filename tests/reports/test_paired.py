@@ -91,7 +91,10 @@ def test_a_sweep_as_the_baseline_meets_each_run_at_its_own_sigma(sweep, make_run
 def test_a_run_that_stopped_early_is_judged_at_its_target_and_never_by_its_average(make_run, report):
     run = make_run("early-pair", "--radii", "0.1", "--threats", "l2", models=("exact", "backwards"))
     text = report(run, "--classifiers", "majority")
-    for row in markdown_tables(text)["Did ensembling help?"]:
+    assert "The ensemble's accuracy (%) at 0.1 less each member's" in text and "≈" not in text
+    rows = markdown_tables(report(run, "--all", "--classifiers", "majority"))["Did ensembling help?"]
+    assert markdown_tables(text)["Did ensembling help?"][0]["less member1"] == rows[1]["r = 0.1"]
+    for row in rows:
         assert row["ACR"].startswith("≈") and not row["r = 0.1"].startswith("≈")
-    assert "in l2 accuracy at 0.1." in text and "in l2 ACR" not in text
+    assert "in l2 accuracy (%) at 0.1." in text and "in l2 ACR" not in text
     assert "no verdict" in report(run, "--radii", 0.2)

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("study")
 
 FREE = {"out", "skip", "limit", "shard", "batch_size", "form", "compile"}
 FREE |= {"labels", "denoiser", "layout"}  # what they load is compared instead
+FREE |= {"member_names"}  # they only label the tables
 SCALED = """
 import torch
 class Scaled(torch.nn.Linear):
