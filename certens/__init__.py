@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from certens.certification.monitor import Monitor as Monitor
     from certens.certification.smooth import Smooth as Smooth
     from certens.geometry import best_weights as best_weights
-    from certens.maths.first_order import first_order_radius as first_order_radius
+    from certens.maths.gaussian.first_order import first_order_radius as first_order_radius
     from certens.maths.regimes import regimes as regimes
     from certens.maths.threats import Threat as Threat
     from certens.models import load_model as load_model
@@ -30,7 +30,7 @@ _HOMES = {
     "Smooth": "certification.smooth",
     "Result": "api.result",
     "best_weights": "geometry",
-    "first_order_radius": "maths.first_order",
+    "first_order_radius": "maths.gaussian.first_order",
     "regimes": "maths.regimes",
     "Threat": "maths.threats",
     "load_model": "models",

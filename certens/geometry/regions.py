@@ -8,8 +8,8 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.geometry.checks import finite, number, unbatched, vectors
-from certens.maths import first_order
-from certens.maths.dual import MAX_DISTANCE
+from certens.maths.gaussian import first_order
+from certens.maths.gaussian.dual import MAX_DISTANCE
 from certens.maths.normal import Floats, largest_gradient
 
 _ROUNDING = 1e-6  # relative: room for a gradient that was computed in float32

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from certens.errors import InputError
-from certens.maths import binomial, curvature, estimators
+from certens.maths import binomial
+from certens.maths.gaussian import curvature, estimators
 from certens.maths.normal import Floats, largest_gradient, quantile
 from certens.maths.stopping import Schedule
 from certens.maths.tally import ESTIMATORS, Summary, centre

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from certens.maths import first_order, second_order
 from certens.maths.bounds import Bounds, Method, bounds, miss_bound
-from certens.maths.normal import Floats
+from certens.maths.gaussian import first_order, second_order
+from certens.maths.normal import Floats, zeroth_order
 from certens.maths.proofs import Certificates, March
-from certens.maths.slab import zeroth_order
 from certens.maths.tally import Summary
 from certens.maths.threats import containment
 

@@ -28,3 +28,8 @@ def quantile(probability: ArrayLike) -> Floats:
 def largest_gradient(miss_probability: ArrayLike) -> Floats:
     """M(q) = φ(Φ⁻¹(q)): the largest ‖m‖₂ of any classifier with this miss probability."""
     return pdf(quantile(miss_probability))
+
+
+def zeroth_order(miss_probability: Floats) -> Floats:
+    """Cohen et al.'s distance `−Φ⁻¹(q)`, rounded down; 0 from one half upwards."""
+    return np.maximum(-quantile(np.clip(miss_probability, 1e-300, 0.5)) * (1 - 1e-14), 0.0)

@@ -46,12 +46,14 @@ class Threat:
 class Subspace:
     """Either flat coordinates or orthonormal rows; with neither, the whole space.
 
-    A `ray` is the half of a line to which its one row points.
+    A `ray` is the half of a line to which its one row points. `weights` are the sizes of the coordinates of
+    an ℓ∞ ball's corners, where they differ, with a mean square of 1.
     """
 
     coordinates: Integers | None = None
     basis: Floats | None = None
     ray: bool = False
+    weights: Floats | None = None
 
     def project(self, vectors: Floats) -> Floats:
         if self.basis is not None:

@@ -37,6 +37,7 @@ def save_checkpoint(
     *,
     sigma: float | None,
     epoch: int,
+    noise: str = "gaussian",
     extra: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the reference format, plus the training noise, the normalisation and the `extra` entries.
@@ -49,6 +50,7 @@ def save_checkpoint(
         "epoch": epoch,
         "state_dict": {f"1.{name}": value.cpu() for name, value in model.network.state_dict().items()},
         "sigma": None if sigma is None else float(sigma),
+        "noise": noise,
         "normalization": asdict(model.normalization),
     }
     buffer = io.BytesIO()  # torch would turn a full disk into a RuntimeError that does not say so

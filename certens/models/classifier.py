@@ -27,7 +27,8 @@ class Classifier(nn.Module):
     They pass through `denoiser`, are resized to `size` with `interpolation`, are normalised, and go to
     `network`. With `takes_images=False` the inputs may have any range, and with no normalisation any shape.
 
-    `sigma` is the training noise, where it is known. `notes` is what a user should be told about the model.
+    `sigma` and `noise` are the deviation and the name of the training noise, where they are known. `notes` is
+    what a user should be told about the model.
     """
 
     input_range = (0.0, 1.0)
@@ -47,6 +48,7 @@ class Classifier(nn.Module):
         architecture: str | None = None,
         source: str | None = None,
         sigma: float | None = None,
+        noise: str | None = None,
         notes: Iterable[str] = (),
     ) -> None:
         super().__init__()
@@ -59,6 +61,7 @@ class Classifier(nn.Module):
         self.takes_images = takes_images
         self.architecture = architecture or str(getattr(network, "architecture", type(network).__name__))
         self.sigma = sigma
+        self.noise = noise
         self.notes = list(notes)
         self._source = source or self.architecture
         self._normalizes = not self.normalization.is_identity

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from certens.errors import InputError
+from certens.maths.noises import NOISES
 from certens.models import hub, stored, weights
 from certens.models.checkpoints import SAVE_WEIGHTS, read_checkpoint
 from certens.models.classifier import Classifier
@@ -105,6 +106,8 @@ def _from_weights(
     model.notes += _unused_note([*unused, *of_training])
     if (sigma := stored.recorded_sigma(checkpoint)) is not None:
         model.sigma = sigma
+    if isinstance(noise := checkpoint.get("noise"), str) and noise in NOISES:
+        model.noise = noise
     return model
 
 
@@ -147,6 +150,7 @@ def _around(
         takes_images=own.takes_images or not normalization.is_identity,
         architecture=factory.name,
         sigma=own.sigma,
+        noise=own.noise,
         notes=[
             f"{type(own.network).__name__}, built by {factory.name}.",
             f"Normalisation {normalization.name}: {reason}.",

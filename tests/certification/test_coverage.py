@@ -18,8 +18,9 @@ from benchmarks.coverage import (
     true_radius,
 )
 from certens.certification.job import Job
-from certens.maths import binomial, curvature, estimators, tally
+from certens.maths import binomial, tally
 from certens.maths.bounds import bounds
+from certens.maths.gaussian import curvature, estimators
 from certens.settings import Settings
 
 ALPHA = 0.2

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special, stats
 
-from certens.maths import binomial, curvature, estimators
+from certens.maths import binomial
+from certens.maths.gaussian import curvature, estimators
 
 
 def h(y):

@@ -6,7 +6,8 @@ import torch
 from scipy import integrate, optimize, stats
 
 from certens import InputError, first_order_radius
-from certens.maths import dual, first_order, witness
+from certens.maths import witness
+from certens.maths.gaussian import dual, first_order
 
 
 def cap(q):

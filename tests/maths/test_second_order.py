@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from certens import first_order_radius
-from certens.maths.second_order import Problems, march_l1, march_l2
+from certens.maths.gaussian.second_order import Problems, march_l1, march_l2
 
 # q, a/M, g/M, η/q, and the largest single distance to ±0.001
 DISTANCES = [

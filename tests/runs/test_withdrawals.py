@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import certens
-from certens.runs import results, tables
+from certens.runs import tables
 from certens.runs.progress import Follower
 from certens.runs.store import Run, Withdrawal
 from tests.runs.faults import FAULT
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("study")
 WITHDRAWAL = Withdrawal(**vars(FAULT))
 
 
-def test_a_failed_audit_voids_earlier_attempts_and_ends_with_the_sound_run(faulty, capsys, monkeypatch):
+def test_a_failed_audit_voids_earlier_attempts_and_ends_with_the_sound_run(faulty, capsys):
     certify("--limit 3", seed=None)
     wrong, seed = table(), certens.load_run("run").seed
     faulty.fails_after = 1
@@ -44,8 +44,7 @@ def test_a_failed_audit_voids_earlier_attempts_and_ends_with_the_sound_run(fault
     out = capsys.readouterr().out
     assert "plain, plain: 6 inputs" in out and out.count("member0 as fused") == 3
     assert certens.load_run("run").counts.equal(certens.load_run("sound").counts)
-    monkeypatch.setattr(results, "assemble", lambda outcomes, *_: {outcome.forms for outcome in outcomes})
-    assert certens.load_run("run") == {("plain", "plain")}
+    assert certens.load_run("run").form == "plain"
 
 
 def test_other_shards_inputs_are_missing_until_they_run_again_without_the_form(faulty, capsys):

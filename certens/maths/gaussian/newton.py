@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from certens.maths import dual
-from certens.maths.dual import Constraints
+from certens.maths.gaussian import dual
+from certens.maths.gaussian.dual import Constraints
+from certens.maths.gaussian.slab import Slab
 from certens.maths.normal import Floats, Integers, pdf, quantile
-from certens.maths.slab import Slab
 
 _ITERATIONS = 120
 # Falls in D, at distances of 1 or more. Closer in, all that μ can change shrinks as r².

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.dual import MAX_DISTANCE
-from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
+from certens.maths.gaussian.dual import MAX_DISTANCE
+from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile, zeroth_order
 
 _MARGIN = 1e-10  # every inequality holds by this much, so that rounding cannot turn it
 
@@ -19,11 +19,6 @@ class Slab:
     distance: Floats
     lower: Floats
     upper: Floats
-
-
-def zeroth_order(miss_probability: Floats) -> Floats:
-    """Cohen et al.'s distance `−Φ⁻¹(q)`, rounded down; 0 from one half upwards."""
-    return np.maximum(-quantile(np.clip(miss_probability, 1e-300, 0.5)) * (1 - 1e-14), 0.0)
 
 
 def worst_slab(miss_probability: Floats, along: Floats) -> Slab:

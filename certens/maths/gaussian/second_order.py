@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from certens.maths import dual, newton
-from certens.maths.first_order import constraints
+from certens.maths.gaussian import dual, newton
+from certens.maths.gaussian.first_order import constraints
+from certens.maths.gaussian.slab import worst_slab
 from certens.maths.normal import Floats, Integers, largest_gradient, quantile
 from certens.maths.proofs import March
-from certens.maths.slab import worst_slab
 
 _SHORTEST_STEP = 1e-3
 _MOST_STEPS = 100
