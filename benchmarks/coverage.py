@@ -130,13 +130,13 @@ def true_radius(shape, threat):
     return SIGMA * high
 
 
-def trial(name, copies, threats=tuple(THREATS), **settings):
+def trial(name, copies, threats=tuple(THREATS), sigma=SIGMA, **settings):
     """By threat, each copy's radius as a share of the true one. A wrong prediction counts as infinite."""
     shape = SHAPES[name]
     result = certens.certify(
         [Voter(vote, shape.plane) for vote in shape.votes],
         torch.zeros(copies, DIMENSION),
-        SIGMA,
+        sigma,
         threats=[THREATS[threat] for threat in threats],
         classifiers=["mixture"] if len(shape.votes) > 1 else None,
         device="cpu",
@@ -160,8 +160,8 @@ def too_many(false, copies, alpha):
 ROWS = {
     "order 0": (0.25, {"order": 0}),
     "order 0, two-sided": (0.15, {"order": 0, "two_sided": True}),
-    "order 1, adaptive": (0.30, {}),
-    "order 1, sub-Gaussian": (0.20, {"estimator": "subgaussian"}),
+    "order 1, adaptive": (0.30, {"two_sided": False}),
+    "order 1, sub-Gaussian": (0.20, {"estimator": "subgaussian", "two_sided": False}),
     "order 1, two-sided": (0.09, {"two_sided": True}),
     "order 2": (0.01, {"order": 2}),
 }

@@ -9,18 +9,21 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from certens import targets
 from certens.errors import InputError
 
 # Larger samples would claim miss probabilities that the tails of float32 noise do not resolve.
 MOST_SAMPLES = 10**7
 
 
-def setting(default: Any, description: str, *choices: object, free: bool = False) -> Any:
+def setting(default: Any, description: str, *choices: object, free: bool = False, opposite: str = "") -> Any:
     """A field of a settings class. The command line makes a flag of it.
 
     A `free` one may change when stored work goes on. Any other is part of the work's specification.
+    A switch that is None unless given has a second flag, its `opposite`.
     """
-    return field(default=default, metadata={"help": description, "choices": choices, "free": free})
+    metadata = {"help": description, "choices": choices, "free": free, "opposite": opposite}
+    return field(default=default, metadata=metadata)
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
@@ -41,6 +44,17 @@ class Sampling:
     """Which smoothed classifiers, and how they are sampled. None leaves the choice to certens."""
 
     sigma: float | None = setting(None, "deviation of the noise, in input units; else the checkpoints' own")
+    noise: str | None = setting(
+        None, "gaussian, uniform, split or split-exact; else the checkpoints' own, or gaussian"
+    )
+    member_sigma: Sequence[float] | None = setting(None, "a deviation for each member")
+    member_noise: Sequence[str] | None = setting(None, "a noise for each member")
+    # A run knows these by what they hold.
+    deviations: Sequence[str] | None = setting(
+        None,
+        ".npy files of a deviation for each coordinate or channel: one for all members, or each",
+        free=True,
+    )
     n: int = setting(100_000, "noisy samples for each input")
     alpha: float = setting(0.001, "chance of a false result, for each input and classifier")
     seed: int | None = setting(None, "seed of the noise; else one is drawn and recorded")
@@ -63,15 +77,19 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        if self.sigma is not None and not 0 < self.sigma < math.inf:
-            raise InputError(f"sigma must be positive and finite, not {self.sigma}.")
+        for name in ("weights", "classifiers", "radii", "member_sigma", "member_noise", "deviations"):
+            if isinstance(value := getattr(self, name, None), str | Real):
+                raise InputError(f"{name} takes a list, as in {name}=[{value!r}].")
+        for sigma in (self.sigma, *(self.member_sigma or ())):
+            if sigma is not None and not 0 < sigma < math.inf:
+                raise InputError(f"sigma must be positive and finite, not {sigma}.")
+        for names in (("sigma", "member_sigma", "deviations"), ("noise", "member_noise")):
+            if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
+                raise InputError(f"{' and '.join(given)} say the same thing. Give only one of them.")
         if not 0 < self.alpha < 1:
             raise InputError(
                 f"alpha is a probability of failure, strictly between 0 and 1, not {self.alpha}."
             )
-        for name in ("weights", "classifiers", "radii"):
-            if isinstance(value := getattr(self, name, None), str | Real):
-                raise InputError(f"{name} takes a list, as in {name}=[{value!r}].")
         check_integer("n", self.n, 1, MOST_SAMPLES)
         for name, least in (("seed", 0), ("batch_size", 1), ("consensus", 1)):
             if getattr(self, name) is not None:
@@ -86,24 +104,31 @@ class Settings(Sampling):
     threats: Sequence[str] = setting(
         ("l2", "l1", "linf"), "l1, l2 or linf, alone or on a subspace, as in l2:red or l1:patch8"
     )
-    order: int | None = setting(None, "0 is Cohen et al.; else 1, or 0 when stopping early", 0, 1, 2)
+    order: int | None = setting(
+        None, "0 is Cohen et al.; else 1, or 0 for other noises and when stopping early in l2 alone", 0, 1, 2
+    )
     estimator: str = setting("adaptive", "the gradient's intervals", "adaptive", "subgaussian")
-    two_sided: bool = setting(False, "bound the runner-up too, to certify a top class under one half")
-    radii: Sequence[float] | None = setting(None, "stop each input once these l2 radii are decided")
-    tolerance: float | None = setting(None, "stop each input once more samples would add less radius")
+    two_sided: bool | None = setting(
+        None, "bound the runner-up too; else yes, unless order 0 is asked for", opposite="one-sided"
+    )
+    shares: str | None = setting(
+        None, "how alpha is divided between the bounds; else as the pilot suggests", "pilot", "fixed"
+    )
+    radii: Sequence[float | str] | None = setting(
+        None, "stop once these are decided: 0.5 in the noise's own norm, or l1=1.0"
+    )
+    tolerance: float | Sequence[float | str] | None = setting(
+        None, "stop once more samples would add less radius: 0.02, or l1=0.05"
+    )
     drop_wrong: bool = setting(False, "when stopping early, also stop inputs whose class is wrong")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_integer("n0", self.n0, 1, MOST_SAMPLES)
-        if self.stops_early and (self.order or self.two_sided):
-            raise InputError(
-                "Stopping early gives one-sided radii of order 0, as the other bounds need a fixed n. "
-                "Leave out either radii and tolerance, or order and two_sided."
-            )
+        targets.check(self.radii, self.tolerance)
         if self.drop_wrong and not self.stops_early:
             raise InputError("drop_wrong applies when stopping early. Give radii or a tolerance too.")
 
     @property
     def stops_early(self) -> bool:
-        return self.tolerance is not None or (self.radii is not None and len(self.radii) > 0)
+        return bool(targets.by_threat(self.radii, "") or targets.by_threat(self.tolerance, ""))

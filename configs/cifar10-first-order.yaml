@@ -7,6 +7,8 @@ sigma: 0.25
 n: 200000
 alpha: 0.001
 order: 1
+two_sided: false
+shares: fixed
 threats: [l2, l1, linf, "l2:red"]
 # The paper's intervals. `certens solve RUN --estimator adaptive` uses our default on the same samples.
 estimator: subgaussian

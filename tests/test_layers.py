@@ -4,7 +4,18 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "certens"
-LAYERS = ["errors", "settings", "maths", "geometry", "console", "storage", "models", "data", "engine"]
+LAYERS = [
+    "errors",
+    "targets",
+    "settings",
+    "maths",
+    "geometry",
+    "console",
+    "storage",
+    "models",
+    "data",
+    "engine",
+]
 LAYERS += ["sampling", "certification", "runs", "training", "reports", "api", "cli", "__main__"]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from certens import targets
 from certens.api import keywords
 from certens.api.given import Given, receive
 from certens.api.result import Result, assemble
@@ -17,13 +18,15 @@ from certens.api.solved import Solved
 from certens.certification import layout
 from certens.certification.inputs import Models, as_members
 from certens.certification.job import Job
+from certens.certification.methods import choose_order
+from certens.certification.noises import choose_noises
 from certens.certification.smoothing import Answers, Smoothing, check_predictable
 from certens.data.given import NAME, is_batch
 from certens.engine.randomness import own_randomness
 from certens.errors import InputError
 from certens.maths.threats import Threat
 from certens.runs.loading import read_threat
-from certens.runs.settings import PredictSettings, RunSettings, SharedSettings
+from certens.runs.settings import NO_GRADIENT, PredictSettings, RunSettings, SharedSettings
 from certens.settings import Sampling, Settings
 
 S = TypeVar("S", bound=SharedSettings)
@@ -36,7 +39,7 @@ _OF_PREDICT = keywords.declared(Sampling, "skip", "limit")
 def certify(
     models: Models,
     inputs: Any,
-    sigma: float | None = None,
+    sigma: Any = None,
     *,
     labels: Any = None,
     out: str | os.PathLike[str] | None = None,
@@ -44,7 +47,7 @@ def certify(
     progress: bool = False,
     **settings: Any,
 ) -> Result:
-    """Certify a model, or several and their ensembles, smoothed with Gaussian noise of deviation `sigma`.
+    """Certify a model, or several and their ensembles, smoothed with noise of deviation `sigma`.
 
     For each input and classifier, with probability at least 1 − `alpha`, the result either abstains or gives
     the smoothed classifier's answer, which no perturbation smaller than a threat's radius can change.
@@ -52,7 +55,8 @@ def certify(
     models: any `nn.Module` from a batch to (batch, classes) scores, or a list of them, left as they were
     inputs: a Dataset, a DataLoader or (inputs, labels), read as they are needed; or a batch of any shape.
         uint8 is scaled to [0, 1]
-    sigma: deviation of the noise, in input units; else the checkpoints' own
+    sigma: deviation of the noise, in input units; else the checkpoints' own. A tensor that broadcasts to one
+        input has one for each coordinate. A list has one for each member, and so may `noise`
     labels: the classes of a batch
     out: a folder in which each input is stored as it finishes. The same call resumes
     keep_gradients: keep each input's gradient estimate; else only for a bare batch
@@ -62,12 +66,16 @@ def certify(
     chosen = _settings(
         RunSettings, members, out, keywords.checked("certify", settings, list(_OF_CERTIFY)), sigma
     )
-    if keep_gradients is None:
-        keep_gradients = is_batch(inputs) and chosen.order != 0 and not chosen.stops_early
     if chosen.shard is not None and out is None:
         raise InputError("Shards meet in a stored run. Give out= too.")
     with _reading(members, inputs, labels, chosen, stores=out is not None) as given:
-        chosen = replace(chosen, threats=_threats(chosen.threats, given), keep_gradients=bool(keep_gradients))
+        chosen = replace(_in_the_models_layout(chosen, given), threats=_threats(chosen.threats, given))
+        order = choose_order(chosen, choose_noises(chosen, members, tuple(given.loaded.examples.shape[1:])))
+        if keep_gradients and not order:
+            raise InputError(NO_GRADIENT)
+        if keep_gradients is None:
+            keep_gradients = is_batch(inputs) and order > 0
+        chosen = replace(chosen, keep_gradients=bool(keep_gradients))
         if out is None:
             return _certify_in_memory(given, chosen, progress)
         from certens.api import stored  # late, as storage has dependencies of its own
@@ -79,7 +87,7 @@ def certify(
 def predict(
     models: Models,
     inputs: Any,
-    sigma: float | None = None,
+    sigma: Any = None,
     *,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -98,6 +106,7 @@ def predict(
     )
     check_predictable(chosen)
     with _reading(members, inputs, None, chosen, stores=out is not None) as given:
+        chosen = _in_the_models_layout(chosen, given)
         if out is None:
             return _predict_in_memory(given, chosen, progress)
         from certens.api import stored
@@ -105,14 +114,32 @@ def predict(
         return stored.predict(given, chosen, progress)
 
 
-def _settings(
-    kind: type[S], members: list[nn.Module], out: Any, given: dict[str, Any], sigma: float | None
-) -> S:
+def _settings(kind: type[S], members: list[nn.Module], out: Any, given: dict[str, Any], sigma: Any) -> S:
     """A command's settings. The models and the data are at hand, so their names only describe them."""
     if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise InputError(f"out is a path to write to, not {out!r}.")
     names = [type(member).__name__ for member in members]
-    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), sigma=sigma, **given)
+    if isinstance(given.get("noise"), list | tuple):
+        given["member_noise"] = given.pop("noise")
+    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **_sizes(sigma) | given)
+
+
+def _sizes(sigma: Any) -> dict[str, Any]:
+    """The setting that this `sigma` stands for."""
+    if sigma is None:
+        return {}
+    if not isinstance(sigma, list | tuple):
+        return {"deviations": [sigma]} if np.ndim(sigma) else {"sigma": float(sigma)}
+    if any(map(np.ndim, sigma)):
+        return {"deviations": list(sigma)}
+    return {"member_sigma": list(map(float, sigma))}
+
+
+def _in_the_models_layout(settings: S, given: Given) -> S:
+    if settings.deviations is None or given.last_shape is None:
+        return settings
+    moved = [layout.deviations_channels_first(each, given.last_shape) for each in settings.deviations]
+    return replace(settings, deviations=moved)
 
 
 @contextmanager
@@ -144,13 +171,16 @@ def _certify_in_memory(given: Given, settings: RunSettings, progress: bool) -> R
     if given.has_labels:
         job.prepare(len(loaded.indices))
         loaded.dataset.check_classes(job.classes)
+    if progress:
+        job.suggest_targets(len(loaded.indices))
     outcomes = job.outcomes(
         loaded.inputs, loaded.indices, labels=labels, gradients=settings.keep_gradients, progress=progress
     )
     if given.last_shape:
         outcomes = list(map(layout.gradient_channels_last, outcomes))
-    solved = Solved.of(outcomes, labels, job.method, job.panel, job.precision)
-    solved = replace(solved, decided_radii=sorted(settings.radii or ()), member_names=settings.member_names)
+    solved = Solved.of(outcomes, labels, job.method, job.precision)
+    decided = targets.by_threat(settings.radii, job.noises[0].norm)
+    solved = replace(solved, decided_radii=decided, member_names=settings.member_names)
     return assemble(solved, job.seed, job.refusals)
 
 

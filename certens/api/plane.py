@@ -41,6 +41,7 @@ def plot_plane(
     within ±`extent`, from `n` samples each. It is spanned by two `directions`, shaped like `x`; else by the
     estimated gradient and a random direction. If the result has gradients, the safe region is drawn too.
     """
+    result.solved.method.require_round_gaussian("plot_plane")
     check_integer("row", row, 0, len(result.prediction) - 1)
     check_integer("points", points, 2)
     members, shape = as_members(models), tuple(np.shape(x))
@@ -73,7 +74,7 @@ def _region(result: Result, row: int) -> SafeRegion | None:
 
 def _answers(result: Result, members: list[Any], x: Any, plane: Floats, steps: Floats, n: int) -> Integers:
     """(second direction, first direction). The places may leave [0, 1], as a perturbation may."""
-    panel, shape = result.solved.panel, tuple(np.shape(x))
+    panel, shape = result.solved.method.panel, tuple(np.shape(x))
     if len(members) != len(panel.members):
         raise InputError(f"The result is of {len(panel.members)} members, not {len(members)}. Give the same.")
     batch = as_batch(x[None], members, warn=False)
@@ -88,6 +89,7 @@ def _answers(result: Result, members: list[Any], x: Any, plane: Floats, steps: F
 
     settings = Sampling(
         sigma=result.sigma,
+        noise="gaussian",
         n=n,
         alpha=_PICTURE_ALPHA,
         seed=result.seed + 1,

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from certens.api.solved import Solved
 from certens.errors import InputError
-from certens.maths.bounds import Bounds, Method, bounds
-from certens.maths.certificates import ABSTAIN
+from certens.maths.bounds import Bounds, bounds
+from certens.maths.comparison import diagnoses, radius_comparisons
+from certens.maths.method import Method
+from certens.maths.noises import Noise
 from certens.maths.normal import Floats
-from certens.maths.panel import diagnoses, radius_comparisons
+from certens.maths.proofs import ABSTAIN
 from certens.maths.regimes import Diagnosis, Labels, MemberVotes
 from certens.maths.tally import extrapolate
 from certens.maths.threats import Threat
@@ -33,16 +35,18 @@ class Certified:
     name: str
     prediction: Tensor  # −1 abstains
     radius: dict[str, Tensor]  # by threat, in the units of the input; 0 where it abstains
-    radius_zeroth: Tensor  # for comparison: the ℓ2 radius that the counts give with the whole of α
-    samples: Tensor  # the pilot is not counted
+    radius_zeroth: Tensor  # for comparison: from the top class's votes and all of α, in the noise's norm
+    samples: Tensor  # this classifier's; the pilot is not counted
     counts: Tensor  # (inputs, classes)
     probability: Tensor  # y⁰: the estimated probability of the class that the pilot chose
     probability_lower: Tensor
     gradient: Tensor | None  # y¹: the estimated gradient of that probability, shaped like the inputs
-    gradient_norm: dict[str, Tensor]  # "l1", "l2" and "linf": (inputs, 2) lower and upper bounds
+    gradient_norm: dict[str, Tensor]  # "l1", "l2" and "linf": (inputs, 2) lower and upper bounds, if Gaussian
     labels: Tensor | None
-    sigma: float
-    alpha: float
+    noise: str
+    sigma: float  # the largest deviation
+    alpha: float  # 0 under split-exact
+    _own_threat: str
     _implied: dict[str, Tensor]  # the radii of the full norms that were not asked for
 
     @property
@@ -50,14 +54,18 @@ class Certified:
         """Whether each prediction is the label. An abstention is not."""
         return None if self.labels is None else self.prediction == self.labels
 
-    def radii_of(self, threat: str | Threat) -> Tensor:
-        """`radius[threat]`. A full norm that was not asked for has the radii that the others imply."""
+    def radii_of(self, threat: str | Threat | None = None) -> Tensor:
+        """`radius[threat]`, or else in the noise's own norm.
+
+        A full norm that was not asked for has the radii that the others imply.
+        """
+        threat = threat or self._own_threat
         name, known = threat.full_name if isinstance(threat, Threat) else threat, self.radius | self._implied
         if name not in known:
             raise InputError(f"This result has no threat {name!r}. It has {', '.join(known)}.")
         return known[name]
 
-    def accuracy(self, radius: float = 0.0, threat: str | Threat = "l2") -> float:
+    def accuracy(self, radius: float = 0.0, threat: str | Threat | None = None) -> float:
         """The certified accuracy: the share of all inputs that are correct, with at least this radius.
 
         If the inputs stopped early, it is a lower bound at any radius but their targets.
@@ -66,7 +74,7 @@ class Certified:
             raise InputError(f"A radius must be finite and at least 0, not {radius}.")
         return float((self._marks() & (self.radii_of(threat) >= radius)).double().mean())
 
-    def average_radius(self, threat: str | Threat = "l2") -> float:
+    def average_radius(self, threat: str | Threat | None = None) -> float:
         """The average certified radius (ACR), in which an input that is not correct counts as 0.
 
         If the inputs stopped early, it is a lower bound.
@@ -80,7 +88,7 @@ class Certified:
         count, abstained = len(self.prediction), int((self.prediction == ABSTAIN).sum())
         facts = [
             f"{self.name} on {count:,} input{'s' * (count != 1)}",
-            f"σ={self.sigma:g}",
+            f"σ={self.sigma:g}" if self.noise == "gaussian" else f"{self.noise} noise of σ={self.sigma:g}",
             f"α={self.alpha:g}",
         ]
         if self.correct is not None:
@@ -136,12 +144,12 @@ class Result(Certified):
 
     def member_votes(self) -> MemberVotes:
         """What the functions of `certens.geometry` read. Inputs that stopped early are scaled up to `n`."""
-        panel, method = self.solved.panel, self.solved.method
+        panel, method = self.solved.method.panel, self.solved.method
         if not panel.has_every_member:
             raise InputError("This result lacks the votes of some members. Certify without classifiers=.")
         own = slice(len(panel.members))
         counts = self.solved.summary.counts[:, own]
-        whole = extrapolate(self.solved.summary, method.n).counts[:, own]
+        whole = extrapolate(self.solved.summary, method.n, None).counts[:, own]
         shares = counts / counts.sum(-1, keepdims=True)
         return MemberVotes(shares, whole, panel.weights, self.solved.labels, method.sigma, method.alpha)
 
@@ -159,9 +167,11 @@ class Result(Certified):
 
 
 def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Path | None = None) -> Result:
-    summary, found, method, panel = solved.summary, solved.certificates, solved.method, solved.panel
-    known, samples = bounds(summary, method), summary.samples
-    probability, norms = 1 - summary.misses / samples[:, None], _gradient_norms(known, method)
+    summary, found, method = solved.summary, solved.certificates, solved.method
+    panel, probability = method.panel, 1 - summary.misses / summary.samples
+    known = None if method.is_exact else bounds(summary, method)
+    lower = probability if known is None else _probability_lower(known, method)
+    under = {k: (noise,) for noise, classifiers in method.groups for k in classifiers}
     tensor = torch.from_numpy
 
     def radii(k: int, *, wanted: bool) -> dict[str, Tensor]:
@@ -174,27 +184,29 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             prediction=tensor(found.prediction[:, k].copy()),
             radius=radii(k, wanted=True),
             radius_zeroth=tensor(found.zeroth[:, k].copy()),
-            samples=tensor(samples),
+            samples=tensor(summary.samples[:, k].copy()),
             counts=tensor(summary.counts[:, k]),
             probability=tensor(probability[:, k]),
-            probability_lower=tensor(1 - known.miss_probability[:, k]),
+            probability_lower=tensor(lower[:, k]),
             gradient=None if solved.gradient is None else tensor(solved.gradient[:, k]),
-            gradient_norm={norm: tensor(interval[:, k]) for norm, interval in norms.items()},
+            gradient_norm=_gradient_norms(known, method, k, under[k][0]) if known and k in under else {},
             labels=None if solved.labels is None else tensor(solved.labels),
-            sigma=method.sigma,
-            alpha=method.alpha,
+            noise=" and ".join(dict.fromkeys(noise.name for noise in under.get(k, method.noises))),
+            sigma=max(noise.sigma for noise in under.get(k, method.noises)),
+            alpha=0.0 if method.is_exact else method.alpha,
+            _own_threat=under.get(k, method.noises)[0].norm,
             _implied=radii(k, wanted=False),
         )
         for k, name in enumerate(panel.names)
     }
-    diagnosis = diagnoses(summary, method, panel)
+    diagnosis = diagnoses(summary, method)
     return Result(
         **vars(each[panel.main]),
         classifiers=each,
         members=[each[name] for name in panel.members] if panel.has_every_member else [],
         regime={name: own.regime for name, own in diagnosis.items()},
         diagnosis=diagnosis,
-        radius_comparison=radius_comparisons(found.radius, method, panel),
+        radius_comparison=radius_comparisons(found.radius, method),
         ensembles={name: each[name] for name in panel.ensembles},
         index=tensor(summary.index),
         seed=seed,
@@ -206,14 +218,20 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
     )
 
 
-def _gradient_norms(known: Bounds, method: Method) -> dict[str, Floats]:
-    """The bounds on `m` that the radii rest on, as bounds on the gradient `m / σ`."""
-    root = math.sqrt(method.balls[0].dimension)
-    l2, linf, scaled_l1 = (known.along[..., i] for i in range(3))  # a ball's bound is on its dual norm
-    l2 = np.minimum(l2, np.minimum(scaled_l1, linf) * root)
-    intervals = {
-        "l2": (known.norm, l2),
-        "l1": (known.norm, scaled_l1 * root),
-        "linf": (known.norm / root, linf),
-    }
-    return {norm: np.stack(interval, -1) / method.sigma for norm, interval in intervals.items()}
+def _probability_lower(known: Bounds, method: Method) -> Floats:
+    lower = 1 - known.miss_probability
+    if known.members is not None:
+        from_members = (1 - known.members) @ method.panel.weights
+        lower[:, method.mixture] = np.maximum(lower[:, method.mixture], from_members)
+    return lower
+
+
+def _gradient_norms(known: Bounds, method: Method, k: int, noise: Noise) -> dict[str, Tensor]:
+    """The bounds on `m` that the radii of classifier `k` rest on, as bounds on the gradient `m / σ`."""
+    if 1 not in noise.orders:
+        return {}
+    root, least = math.sqrt(method.balls[0].dimension), known.norm[:, k] / noise.sigma
+    l2, linf, l1 = (known.along[:, k, :3] / method.units[k, :3]).T  # a ball's bound is on its dual norm
+    l2 = np.minimum(l2, np.minimum(l1, linf * root))
+    intervals = {"l2": (least, l2), "l1": (least, l1), "linf": (least / root, linf)}
+    return {norm: torch.from_numpy(np.stack(interval, -1)) for norm, interval in intervals.items()}

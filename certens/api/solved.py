@@ -1,15 +1,14 @@
 """All the inputs of one certification as arrays, whether they come from memory or from a stored run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certens.certification.job import ByIndex, Outcome, labels_of
-from certens.maths.bounds import Method
+from certens.maths.method import Method
 from certens.maths.normal import Integers
-from certens.maths.panel import Panel
 from certens.maths.proofs import Certificates
 from certens.maths.tally import Summary
 
@@ -24,16 +23,13 @@ class Solved:
     labels: Integers | None
     forms: Sequence[str]
     method: Method
-    panel: Panel
     precision: str
-    decided_radii: Sequence[float] = ()
+    decided_radii: Mapping[str, Sequence[float]] = field(default_factory=dict)
     member_names: Sequence[str] = ()
     shortfall: str = ""  # a sentence, if these are not the inputs that were asked for
 
     @staticmethod
-    def of(
-        parts: Sequence[Outcome], labels: ByIndex | None, method: Method, panel: Panel, precision: str
-    ) -> "Solved":
+    def of(parts: Sequence[Outcome], labels: ByIndex | None, method: Method, precision: str) -> "Solved":
         summary = Summary.join([part.summary for part in parts])
         order = np.argsort(summary.index)
         summary = summary[order]
@@ -49,6 +45,5 @@ class Solved:
             None if labels is None else labels_of(summary, labels),
             list(dict.fromkeys(form for part in parts for form in part.forms if form != "unused")),
             method,
-            panel,
             precision,
         )

@@ -67,7 +67,7 @@ def _result(
     assert seed is not None and precision  # a specification has made every choice
     coverage = Coverage(set(labels), requests)
     solved = replace(
-        Solved.of(outcomes, labels, spec.method, spec.panel, precision),
+        Solved.of(outcomes, labels, spec.method, precision),
         decided_radii=spec.decided_radii,
         member_names=names.read(run.folder),
         shortfall="" if coverage.is_complete else str(coverage),

@@ -46,7 +46,7 @@ def frame(solved: Solved) -> Any:
 
 
 def _about(solved: Solved) -> About:
-    return About(solved.method, solved.panel, solved.precision, solved.decided_radii, solved.member_names)
+    return About(solved.method, solved.precision, solved.decided_radii, solved.member_names)
 
 
 def _tables(solved: Solved) -> Tables:
@@ -55,5 +55,4 @@ def _tables(solved: Solved) -> Tables:
     heads = [
         Head(idx, label, seconds=0.0) for idx, label in zip(index.tolist(), labels.tolist(), strict=True)
     ]
-    spec: Any = _about(solved)  # of a specification, the tables read only the method and the panel
-    return of_records(Records(heads, solved.summary, solved.certificates), spec)
+    return of_records(Records(heads, solved.summary, solved.certificates), solved.method)

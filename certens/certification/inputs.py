@@ -62,17 +62,3 @@ def as_labels(labels: Any, count: int) -> Integers:
 
 def reader(batch: Tensor) -> Callable[[Sequence[int]], Iterator[Tensor]]:
     return lambda indices: (to_float(batch[index]) for index in indices)
-
-
-def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
-    """The σ that was asked for, or else the one that every member was trained with."""
-    if asked is not None:
-        return float(asked)
-    recorded = {
-        member.sigma if isinstance(member, Classifier) else None for member in map(unwrapped, members)
-    }
-    if len(recorded) > 1 or not (sigma := recorded.pop()):
-        raise InputError(
-            "Give sigma (--sigma), the deviation of the noise: the models record none, or not the same."
-        )
-    return sigma

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from certens.maths.threats import Threat
 def threats_channels_first(threats: Sequence[str | Threat], shape: Sequence[int]) -> list[str | Threat]:
     """`shape` is (height, width, channels). An array that fits only the model's layout is left in it."""
     return [_moved(threat, tuple(shape)) if isinstance(threat, Threat) else threat for threat in threats]
+
+
+def deviations_channels_first(deviations: Any, shape: Sequence[int]) -> Any:
+    with suppress(ValueError):
+        return np.moveaxis(np.broadcast_to(as_floats(deviations), shape), -1, 0)
+    return deviations
 
 
 def gradient_channels_last(outcome: Outcome) -> Outcome:

@@ -11,8 +11,9 @@ import torch
 from scipy import special
 from torch import nn
 
-from certens.certification.inputs import Models, as_batch, as_members, choose_sigma, reader
+from certens.certification.inputs import Models, as_batch, as_members, reader
 from certens.certification.job import Job, labels_of
+from certens.certification.noises import choose_sigma
 from certens.certification.ranks import Ranks, training_group
 from certens.certification.subset import subset
 from certens.engine.devices import gpu_of
@@ -63,6 +64,7 @@ class Monitor:
         check_integer("seed", seed, 0)
         self._settings = Settings(
             sigma=sigma,
+            noise="gaussian",
             alpha=alpha,
             seed=seed,
             n0=_PILOT,
@@ -131,7 +133,7 @@ class Monitor:
             for outcome in job.outcomes(reader(self.inputs), places, labels=labels):
                 summary, found = outcome.summary, outcome.certificates
                 correct = found.prediction[:, 0] == labels_of(summary, labels)
-                columns = correct, found.radius[:, 0, 0], summary.samples + _PILOT
+                columns = correct, found.radius[:, 0, 0], summary.samples[:, 0] + _PILOT
                 verdicts += zip(*(column.tolist() for column in columns), strict=True)
         return verdicts
 

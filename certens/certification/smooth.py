@@ -10,7 +10,7 @@ from certens.certification.job import Job
 from certens.certification.smoothing import Smoothing, check_predictable
 from certens.engine.engine import Engine
 from certens.errors import InputError
-from certens.maths.certificates import ABSTAIN
+from certens.maths.proofs import ABSTAIN
 from certens.settings import Sampling, Settings
 
 
@@ -36,7 +36,7 @@ class Smooth:
         if not isinstance(base_classifier, nn.Module):
             raise InputError("Give an nn.Module. For a checkpoint, use certens.load_model(path).")
         self.base_classifier, self.num_classes, self.sigma = base_classifier, num_classes, sigma
-        self._choices = {"device": device, "precision": precision, "form": form}
+        self._choices = {"noise": "gaussian", "device": device, "precision": precision, "form": form}
         self._engine, self._called = Engine([base_classifier], kept=True), False
 
     def certify(self, x: Tensor, n0: int, n: int, alpha: float, batch_size: int) -> tuple[int, float]:

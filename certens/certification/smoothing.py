@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certens.certification.inputs import choose_sigma
+from certens.certification.noises import choose_noises
 from certens.console import note, progress_bar
 from certens.data import to_float
 from certens.engine.choosing import Request
@@ -18,13 +18,13 @@ from certens.engine.faults import Caught
 from certens.engine.faults import Fault as Fault
 from certens.engine.forms import table
 from certens.errors import InputError
-from certens.maths import binomial
-from certens.maths.certificates import ABSTAIN
+from certens.maths import binomial, exact
+from certens.maths.noises import SplitExact
 from certens.maths.normal import Integers
 from certens.maths.panel import Panel
+from certens.maths.proofs import ABSTAIN
 from certens.maths.regimes import simplex_weights, top_two
 from certens.maths.tally import Tally
-from certens.sampling.noise import check_digits
 from certens.sampling.sampler import Plan, Sampler
 from certens.settings import Sampling
 
@@ -51,19 +51,28 @@ class Smoothing:
     ) -> None:
         """The models are examined on `examples`, a few of the inputs. An `engine` of theirs may be reused."""
         self._examples, self._sampling = to_float(examples[:_EXAMPLES]), settings
-        self.sigma = choose_sigma(settings.sigma, members)
+        self.shape = tuple(examples.shape[1:])
+        self.noises = choose_noises(settings, members, self.shape)
         self.seed = secrets.randbits(32) if settings.seed is None else int(settings.seed)
         self.device = choose_device(settings.device, members)
         weights = simplex_weights(settings.weights, len(members)).tolist()
-        self.panel = Panel.of(weights, settings.consensus, settings.classifiers)
+        self.panel = Panel.of(
+            weights, settings.consensus, settings.classifiers, one_noise=len(self.noises) == 1
+        )
+        dtype, precision = _number_format(members, self._examples, settings.precision), settings.precision
+        self._passes = self.noises[0].passes if isinstance(self.noises[0], SplitExact) else None
+        if self._passes:
+            precision = _exact_precision(dtype, precision)
+            if "mixture" in self.panel.names:
+                exact.whole_weights(weights)
         self._engine = engine or Engine(members)
         self._request = Request(
             self.panel,
-            self.sigma,
+            self.noises,
             self.device,
-            tuple(examples.shape[1:]),
-            _number_format(members, self._examples, settings.precision),
-            settings.precision,
+            self.shape,
+            dtype,
+            precision,
             settings.form and table.named(settings.form).name,
             settings.batch_size,
             settings.compile,
@@ -103,16 +112,19 @@ class Smoothing:
         *,
         progress: bool = False,
     ) -> None:
-        """Hand answers to `keep`, by the test of Cohen et al. 2019. `withdraw` is as in `Job.certify`."""
+        """Hand answers to `keep`, by the test of Cohen et al. 2019, or under split-exact with no need of one.
+
+        `withdraw` is as in `Job.certify`.
+        """
         main, alpha = self.panel.names.index(self.panel.main), self._sampling.alpha
 
         def answer(tallies: list[Tally], forms: tuple[str, ...]) -> None:
             counts = np.stack([tally.counts[main] for tally in tallies])
-            clear = binomial.tie_p_value(*top_two(counts)) <= alpha
+            clear = True if self._passes else binomial.tie_p_value(*top_two(counts)) <= alpha
             index = np.array([tally.index for tally in tallies])
             keep(Answers(index, np.where(clear, counts.argmax(-1), ABSTAIN), forms))
 
-        plan = Plan(self.sigma, self.seed, n0=0, looks=(self._sampling.n,))
+        plan = Plan(self.noises, self.seed, n0=0, looks=(self._passes or self._sampling.n,))
         self._sample(plan, read, indices, answer, withdraw, progress)
 
     def answers(self, read: Read, count: int, *, progress: bool = False) -> Integers:
@@ -128,11 +140,17 @@ class Smoothing:
 
     def _expected_samples(self) -> int:
         """For each input."""
-        return self._sampling.n
+        return self._passes or self._sampling.n
 
     def _prepare(self, count: int, avoid: Sequence[Fault] = ()) -> None:
         samples = max(count * self._expected_samples(), 1)
         self._engine.prepare(self._request, self._examples, samples, avoid)
+        for member in (checker.member for checker in self._engine.runner.checkers):
+            if self._passes and member.reference.draws:
+                raise InputError(
+                    f"{member.reference.name} draws random numbers, so its passes prove nothing under "
+                    "split-exact.\nMake it deterministic, or use the noise split."
+                )
 
     def _sample(
         self,
@@ -180,9 +198,12 @@ class Smoothing:
 
             def finished(tallies: list[Tally], forms: tuple[str, ...]) -> None:
                 nonlocal done, total
-                keep(tallies, forms)
+                keep(
+                    [exact.completed(each, self.panel) for each in tallies] if self._passes else tallies,
+                    forms,
+                )
                 done += len(tallies)
-                total -= sum(plan.looks[-1] - int(tally.counts[0].sum()) for tally in tallies)
+                total -= sum(plan.looks[-1] - int(tally.counts.sum(-1).max()) for tally in tallies)
                 bar.total = total
                 bar.set_postfix_str(f"{done}/{len(indices)} inputs", refresh=False)
 
@@ -200,7 +221,9 @@ class Smoothing:
                 f"{wanted.dtype} {wanted.shape}. Give all inputs one shape and type."
             )
         x = x.to(wanted.dtype)
-        check_digits(index, x, self.sigma)
+        for noise in self.noises:
+            if objection := noise.objection(x.cpu().numpy()):
+                raise InputError(f"Input {index} {objection}")
         return x
 
 
@@ -210,8 +233,19 @@ def _number_format(members: Sequence[nn.Module], examples: Tensor, precision: st
     return torch.float64 if torch.float64 in types or precision == "float64" else torch.float32
 
 
+def _exact_precision(dtype: torch.dtype, asked: str | None) -> str:
+    if asked not in (None, "float32", "float64"):
+        raise InputError(
+            f"Under split-exact each vote must be the model's own, which {asked} does not ensure.\n"
+            "Leave the precision out, or use the noise split."
+        )
+    return asked or str(dtype).removeprefix("torch.")
+
+
 def check_predictable(settings: Sampling) -> None:
-    if settings.n < (needed := binomial.fewest_trials(settings.alpha / 2)):
+    if settings.noise != SplitExact.name and settings.n < (
+        needed := binomial.fewest_trials(settings.alpha / 2)
+    ):
         raise InputError(
             f"n={settings.n} can never predict anything at alpha={settings.alpha}, even with no dissent. "
             f"The smallest n that can is {needed}."

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import jsonargparse
 import yaml
 
+from certens import targets
 from certens.errors import InputError
 from certens.runs import sweep
 from certens.runs.settings import RunSettings
@@ -67,10 +68,14 @@ def _load(text: str) -> Any:
 
 
 def _load_sweep(text: str) -> Any:
-    """`sigma: 0.25` is a list of one."""
+    """`sigma: 0.25` is a list of one, and targets may be listed by threat."""
     found = _load(text)
-    if isinstance(found, dict) and not isinstance(found.get("sigma"), list | None):
-        found["sigma"] = [found["sigma"]]
+    for name in ("sigma", "radii", "tolerance") if isinstance(found, dict) else ():
+        given = found.get(name)
+        if isinstance(given, dict) and name != "sigma":
+            found[name] = list(map(str, targets.as_stored(targets.by_threat(given, ""), "")))
+        elif not isinstance(given, list | None):
+            found[name] = [given]
     return found
 
 
@@ -111,6 +116,8 @@ def _given(
         name = field.name if field.name == positional else f"--{field.name.replace('_', '-')}"
         flag = _SIGMAS if is_sweep and field.name == "sigma" else _flag(field, field.name == positional)
         parser.add_argument(name, **flag)
+        if opposite := field.metadata["opposite"]:
+            parser.add_argument(f"--{opposite}", action="store_true", help=f"the opposite of {name}")
     parser.add_argument(
         "--config",
         action="config",
@@ -128,11 +135,15 @@ def _given(
         raise InputError(str(mistake)) from None
     except argparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())}\nSee certens {command} --help.") from None
-    for name in (field.name for field in declared if field.type is bool):
-        if not isinstance(given[name], bool | None):
-            raise InputError(
-                f"In a config file {name} is true or false, with no quotes, not {given[name]!r}."
-            )
+    for field in filter(_is_switch, declared):
+        opposite = field.metadata["opposite"].replace("-", "_")
+        for name in filter(None, (field.name, opposite)):
+            if not isinstance(given[name], bool | None):
+                raise InputError(
+                    f"In a config file {name} is true or false, with no quotes, not {given[name]!r}."
+                )
+        if opposite and given[opposite]:
+            given[field.name] = False
     return {field.name: given[field.name] for field in declared if given[field.name] is not None}
 
 
@@ -174,13 +185,24 @@ def _whole(text: object) -> int:
     return int(found[1]) * 10 ** int(found[2] or 0)
 
 
+def _target(text: object) -> str:
+    _number_as_written(str(text).rpartition("=")[2])
+    return str(text)
+
+
+def _is_switch(field: "Field[Any]") -> bool:
+    return field.type is bool or bool(field.metadata["opposite"])
+
+
 def _flag(field: "Field[Any]", positional: bool) -> dict[str, Any]:
     kind: Any = field.type
     usual = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
     shown = "" if usual is None or usual is False or usual == "" else f" (default: {usual})"
     flag: dict[str, Any] = {"help": f"{field.metadata['help']}{shown}".replace("%", "%%")}
-    if kind is bool:
-        return flag | {"action": "store_true"}
+    if _is_switch(field):
+        return flag | {"action": "store_true", "default": field.default}
+    if Sequence[float | str] in get_args(kind):
+        return flag | {"nargs": "+", "type": _target, "metavar": "[THREAT=]RADIUS"}
     if isinstance(kind, UnionType):
         (kind,) = (option for option in get_args(kind) if option is not NoneType)
     if get_origin(kind) is not None:

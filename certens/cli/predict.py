@@ -7,7 +7,7 @@ from certens.runs.settings import PredictSettings
 
 def main(arguments: Sequence[str]) -> None:
     settings = parse(PredictSettings, "predict", arguments, "checkpoints")
-    from certens.maths.certificates import ABSTAIN
+    from certens.maths.proofs import ABSTAIN
     from certens.runs.predictions import predict_to_file
 
     store, rows = predict_to_file(settings)

@@ -40,6 +40,7 @@ def parse(arguments: Sequence[str]) -> RunSettings:
         n=given.N,
         batch_size=given.batch,
         normalize=[given.normalize],
+        noise="gaussian",
         order=0,
         threats=["l2"],
         **{k: vars(given)[k] for k in ("sigma", "skip", "split", "alpha", "seed", "classes", "device")},

@@ -20,7 +20,9 @@ class Options(StoredRun):
     alpha: float | None = setting(None, "else the run's")
     estimator: str | None = setting(None, "else the run's", "adaptive", "subgaussian")
     order: int | None = setting(None, "at most the one that was sampled; else the run's", 0, 1, 2)
-    two_sided: bool = setting(False, "bound the runner-up too")
+    two_sided: bool | None = setting(
+        None, "bound the runner-up too; else as the run does", opposite="one-sided"
+    )
     what_if: Sequence[int] = setting((), "store nothing, and forecast the average radii at these values of n")
     plots: str = setting("", "with --what-if, a folder for the forecast's accuracy curves, as PNG and PDF")
 
@@ -37,7 +39,7 @@ class Options(StoredRun):
 
     def changes(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _CHANGEABLE}
-        return {name: value for name, value in given.items() if value is not None and value is not False}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def main(arguments: Sequence[str]) -> None:

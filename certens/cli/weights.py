@@ -35,6 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     from certens.runs.store import Run
 
     run = Run.with_records(options.run)
+    run.spec.method.require_round_gaussian("Choosing weights")
     counts, method = hits_and_misses(run), run.spec.method
     labels, known = np.zeros(len(counts), np.int64), {"sigma": method.sigma, "alpha": method.alpha}
     best = choose_weights(counts, labels, radius=options.radius, **known)

@@ -1,7 +1,7 @@
 """A few of a round's real samples, through the reference, before the round's votes are kept."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,14 +16,14 @@ from certens.engine.runner import DRAWS, Runner
 
 _SHARE = 0.01  # of a round's time, once its first two samples are audited
 _MOST_BATCHES = 32
-_SLACK = 2.5  # on the probe's tolerance, since the worst of thousands of samples rounds worse
+SLACK = 2.5  # on the probe's tolerance, since the worst of thousands of samples rounds worse
 
 
 @dataclass(frozen=True)
 class _Pair:
     """Two samples, each member's scores on them, and whether those are its own."""
 
-    noisy: Tensor
+    noisy: Sequence[Tensor]  # under one noise for all members, or under each one's
     scores: Mapping[int, Tensor]
     ran: Mapping[int, Tensor]  # only for the members that a consensus can skip
 
@@ -43,7 +43,7 @@ class Audit:
         self,
         batch: int,
         inputs: list[slice],
-        noisy: Tensor,
+        noisy: Sequence[Tensor],
         votes: Tensor,
         scores: Mapping[int, Tensor],
         ran: Mapping[int, Tensor],
@@ -60,7 +60,7 @@ class Audit:
         second = (differs.roll(-turn).byte().argmax() + turn) % count + own.start
         rows = torch.stack([torch.full_like(second, first), second])
         picked = ({j: each.index_select(0, rows) for j, each in part.items()} for part in (scores, ran))
-        self._pairs[batch] = _Pair(noisy.index_select(0, rows), *picked)
+        self._pairs[batch] = _Pair([each.index_select(0, rows) for each in noisy], *picked)
 
     def check(self) -> None:
         """Raises `Caught` on a disagreement. The device must have finished the round."""
@@ -84,7 +84,7 @@ class Audit:
 
     def _check_samples(self, j: int, pair: _Pair) -> None:
         checker, entry = self._runner.checkers[j], self._runner.entries[j]
-        reference, noisy, scores = checker.member.reference, pair.noisy, pair.scores[j]
+        reference, noisy, scores = checker.member.reference, pair.noisy[j % len(pair.noisy)], pair.scores[j]
         if j in pair.ran:
             noisy, scores = noisy[pair.ran[j]], scores[pair.ran[j]]
         if not len(noisy):
@@ -99,5 +99,5 @@ class Audit:
         if randomness.state(alone.device) != before:
             if entry.form.name != "single":
                 raise Caught(Fault(j, entry.form.name, DRAWS))
-        elif (error := reference.scale.widened_by(expected).error(scores, expected)) > _SLACK * tolerance:
+        elif (error := reference.scale.widened_by(expected).error(scores, expected)) > SLACK * tolerance:
             raise Caught(Fault(j, entry.form.name, describe(error)))

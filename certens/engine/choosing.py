@@ -16,6 +16,7 @@ from certens.engine.member import Member
 from certens.engine.race import race
 from certens.engine.runner import Runner
 from certens.errors import InputError
+from certens.maths.noises import Noise
 from certens.maths.panel import Panel
 
 _AUDIT = "in an audit, "
@@ -26,7 +27,7 @@ class Request:
     """All that decides how some models are run, but for their weights and the job's length."""
 
     panel: Panel
-    sigma: float
+    noises: tuple[Noise, ...]
     device: torch.device
     shape: tuple[int, ...]
     dtype: torch.dtype  # of the inputs and the noise

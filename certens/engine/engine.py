@@ -13,12 +13,11 @@ from certens.engine.devices import keep_freed_memory
 from certens.engine.faults import Fault
 from certens.engine.isolation import isolated
 from certens.engine.member import examine
-from certens.engine.probe import Probe
 from certens.engine.runner import Runner
 from certens.engine.snapshot import Snapshot
 from certens.engine.surroundings import Surroundings
 from certens.errors import InputError
-from certens.models import at_sigma
+from certens.models import at_noises
 
 _GROWTH = 4  # an engine races again once it has been asked for this many times the samples
 
@@ -101,9 +100,8 @@ class Engine:
         self._keep(choosing.refit(self._runner, self._request, self._faults, self._hint))
 
     def _examined(self, request: Request, examples: Tensor, samples: int) -> Runner:
-        probe = Probe.around(examples.to(request.dtype), request.sigma, request.device)
-        models = at_sigma(self.models, request.sigma)
-        members = examine(models, probe, request.sigma, examples.device, batched=request.form != "single")
+        models, batched = at_noises(self.models, request.noises), request.form != "single"
+        members = examine(models, request.noises, examples.to(request.dtype), request.device, batched=batched)
         if len(set(classes := [member.classes for member in members])) > 1:
             raise InputError(f"The members have {classes} classes. An ensemble needs the same in each.")
         return choosing.first_runner(members, request, self._faults, samples, self._hint)

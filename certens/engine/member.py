@@ -18,6 +18,7 @@ from certens.engine.probe import Probe
 from certens.engine.randomness import RowDraws, own_randomness
 from certens.engine.reference import Failure, Reference, dependent
 from certens.errors import first_line
+from certens.maths.noises import Noise
 from certens.models import as_scores, split_denoiser
 
 SHARED_DRAW = "it makes a random draw that is not seen to be torch's, with a row for each sample"
@@ -29,7 +30,7 @@ class Member:
 
     reference: Reference
     probe: Probe
-    sigma: float
+    noise: Noise
     denoiser: nn.Module | None
     network: nn.Module
     unbatched: str | None  # why it must take one sample at a time
@@ -58,11 +59,21 @@ class Member:
 
 
 def examine(
-    models: Sequence[nn.Module], probe: Probe, sigma: float, home: torch.device, *, batched: bool = True
+    models: Sequence[nn.Module],
+    noises: Sequence[Noise],
+    examples: Tensor,
+    device: torch.device,
+    *,
+    batched: bool = True,
 ) -> list[Member]:
-    """Refuse models whose votes on different samples are not independent, unless they get no batches."""
+    """Refuse models whose votes on different samples are not independent, unless they get no batches.
+
+    `noises` has one for all of them, or one for each.
+    """
+    probes, home = [Probe.around(examples, noise, device) for noise in noises], examples.device
     members = []
     for j, model in enumerate(models):
+        probe, noise = probes[j % len(noises)], noises[j % len(noises)]
         reference = _reference(f"member{j}", model, probe, home)
         model = reference.model
         own = Moved(unwrapped(model), probe.rows.device, probe.rows.dtype if reference.converted else None)
@@ -74,7 +85,7 @@ def examine(
                 "no audit. If it adds the smoothing noise itself, take that out, or it gets that twice."
             )
         denoiser, network = (None, model) if reference.draws or unbatched else split_denoiser(model)
-        members.append(Member(reference, probe, sigma, denoiser, network, unbatched, largest.numbers))
+        members.append(Member(reference, probe, noise, denoiser, network, unbatched, largest.numbers))
     return members
 
 

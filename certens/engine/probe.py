@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certens.maths.noises import Noise
+
 _DRAWS = 3  # of noise for each input
 
 
@@ -15,13 +17,12 @@ class Probe:
     example: Tensor  # other noise, for building forms: one that ignores its input then fails on `rows`
 
     @staticmethod
-    def around(inputs: Tensor, sigma: float, device: torch.device) -> "Probe":
+    def around(inputs: Tensor, noise: Noise, device: torch.device) -> "Probe":
         """The noise is fixed, and none of a job's."""
         count = 5 if inputs[0].numel() > 2**15 else 13
         which = torch.arange(count + 2, device="cpu") // _DRAWS % len(inputs)
         clean = inputs.cpu()[which].contiguous()
-        noise = torch.empty_like(clean).normal_(0, sigma, generator=torch.Generator().manual_seed(0))
-        noisy = (clean + noise).to(device)
+        noisy = noise.sample(clean, torch.Generator().manual_seed(0)).to(device)
         return Probe(noisy[:count], which[:count].diff() == 0, noisy[count:])
 
 

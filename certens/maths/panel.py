@@ -1,13 +1,9 @@
-"""The classifiers of one certification, and how its ensembles compare with their members."""
+"""The classifiers of one certification, and the members that each needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from certens.errors import InputError
-from certens.maths.bounds import Method
-from certens.maths.normal import Floats
-from certens.maths.regimes import Diagnosis, Labels, compare, diagnose
-from certens.maths.tally import Summary
 
 ENSEMBLES = ("logits", "softmax", "majority", "mixture")
 
@@ -21,7 +17,20 @@ class Panel:
     consensus: int | None = None
 
     @staticmethod
-    def of(weights: Sequence[float], consensus: int | None, chosen: Sequence[str] | None) -> "Panel":
+    def of(
+        weights: Sequence[float],
+        consensus: int | None,
+        chosen: Sequence[str] | None,
+        *,
+        one_noise: bool = True,
+    ) -> "Panel":
+        if not one_noise:
+            if consensus or set(chosen or ()) & {*ENSEMBLES, "consensus"} - {"mixture"}:
+                raise InputError(
+                    "Members with different noises never see the same sample, so their scores cannot be "
+                    "combined.\nCertify the members and their mixture, or give them one noise."
+                )
+            chosen = (*member_names(len(weights)), "mixture") if chosen is None else chosen
         if consensus is not None and not 1 <= consensus < len(weights):
             raise InputError(
                 f"consensus={consensus} must be at least 1, and under the number of members, {len(weights)}."
@@ -38,6 +47,11 @@ class Panel:
     @property
     def ensembles(self) -> tuple[str, ...]:
         return tuple(name for name in self.names if name not in self.members)
+
+    @property
+    def voters(self) -> tuple[str, ...]:
+        """The classifiers, and then every member again if the mixture needs their votes."""
+        return self.names + self.members if "mixture" in self.names else self.names
 
     @property
     def has_every_member(self) -> bool:
@@ -62,31 +76,12 @@ class Panel:
         rest = [j for j in range(len(self.weights)) if j not in self.always_run]
         return rest if "consensus" in self.names else []
 
+    def needed_by(self, names: Iterable[str]) -> frozenset[int]:
+        """The members that must run for these classifiers."""
+        names = set(names)
+        is_ensemble = not names.issubset(self.members)
+        return frozenset(j for j, name in enumerate(self.members) if is_ensemble or name in names)
+
 
 def member_names(count: int) -> tuple[str, ...]:
     return tuple(f"member{j}" for j in range(count))
-
-
-def diagnoses(summary: Summary, method: Method, panel: Panel) -> dict[str, Diagnosis]:
-    """The regime of each ensemble. Its intervals spend an α of their own, as large as a certificate's."""
-    if not (panel.has_every_member and panel.ensembles):
-        return {}
-    ensembles = {name: summary.counts[:, panel.names.index(name)] for name in panel.ensembles}
-    alpha = method.alpha * method.schedule.share(summary.samples)
-    return diagnose(summary.counts[:, : len(panel.members)], ensembles, panel.weights, alpha)
-
-
-def radius_comparisons(radius: Floats, method: Method, panel: Panel) -> dict[str, dict[str, Labels]]:
-    """Each ensemble's radius against its members', whichever classes they predict."""
-    members, names = radius[:, : len(panel.members)], ("larger", "between", "smaller")
-    tie = 1e-4 * method.sigma  # closer than this, the solver's own tolerance would decide
-    return {
-        name: {
-            ball.name: compare(
-                radius[:, panel.names.index(name), i], members[..., i], names, tie * ball.scale
-            )
-            for i, ball in enumerate(method.balls)
-            if ball.wanted
-        }
-        for name in (panel.ensembles if panel.has_every_member else ())
-    }

@@ -138,20 +138,22 @@ def diagnose(
     """Label each ensemble from class counts, and say whether confidence intervals confirm the label.
 
     `members` is (inputs, members, classes), and each ensemble (inputs, classes). The intervals of one input
-    hold together with probability 1 − `alpha`, which is (inputs,).
+    hold together with probability 1 − `alpha`. That is (inputs,), or has a column for each classifier's look.
     """
-    samples, ranked = members[:, 0].sum(-1), np.stack(top_two(members))
-    share = alpha / (members.shape[1] + len(ensembles)) / (2 * members.shape[-1])
-    member_gaps, agreed = np.subtract(*ranked / samples[:, None]), _agreement(members, *ranked)
-    lows, highs = _gap_interval(ranked, samples[:, None], share[:, None])
+    samples, ranked, count = members.sum(-1), np.stack(top_two(members)), members.shape[1]
+    classifiers = count + len(ensembles)
+    share = np.broadcast_to(alpha.reshape(len(members), -1), (len(members), classifiers))
+    share = share / classifiers / (2 * members.shape[-1])
+    member_gaps, agreed = np.subtract(*ranked / samples), _agreement(members, *ranked)
+    lows, highs = _gap_interval(ranked, samples, share[:, :count])
     found = {}
-    for name, counts in ensembles.items():
-        own = np.stack(top_two(counts))
+    for k, (name, counts) in enumerate(ensembles.items(), count):
+        own, trials = np.stack(top_two(counts)), counts.sum(-1)
         if name == "mixture":
-            gap = gaps(np.asarray(weights) @ (members / samples[:, None, None]))
+            gap = gaps(np.asarray(weights) @ (members / samples[..., None]))
         else:
-            gap = np.subtract(*own / samples)
-        regime, (low, high) = compare(gap, member_gaps), _gap_interval(own, samples, share)
+            gap = np.subtract(*own / trials)
+        regime, (low, high) = compare(gap, member_gaps), _gap_interval(own, trials, share[:, k])
         proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
         confirmed = np.select([regime == label for label in REGIMES], proofs, default=False)
         found[name] = Diagnosis(regime, confirmed, agreed, gap, member_gaps.max(-1), member_gaps.min(-1))

@@ -1,9 +1,9 @@
-"""When to stop sampling an input, without weakening its certificate. Distances are in units of σ.
+"""The looks at which sampling may stop, without weakening a certificate.
 
-A schedule fixes, before sampling, the counts at which a bound may be taken and the share of α that each
+A schedule fixes, before sampling, the counts at which bounds may be taken and the share of α that each
 spends (Horváth et al. 2022). By the union bound all of these bounds hold together with probability 1 − α,
-so the one at the look where an input stops holds whatever made it stop. Only `Schedule` carries that
-guarantee: `plan` and `finished` decide how many samples it costs.
+so those at the look where a classifier stops hold whatever made it stop. Only `Schedule` carries that
+guarantee: `plan` and `deciding` settle how many samples it costs.
 """
 
 import math
@@ -13,7 +13,7 @@ from itertools import pairwise
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import special
 
 from certens.errors import InputError
@@ -25,14 +25,9 @@ _FIRST_LOOK = 32
 _LEAST_GROWTH = 1.25
 _LAST_SHARE = 0.5
 # A target counts as certified only with this much to spare, so that rounding a radius down cannot undo it.
-_SPARE = 1e-5
+SPARE = 1e-5
 # Where one miss is worth more radius than this, the last look must allow as many misses as a fixed sample.
 _COARSE = 0.01
-# The chance, at one look, of underrating the radius at n. For a target it rises to this at the last look, or
-# at _LARGE_SAMPLE if that is later: a small sample leaves more inputs in doubt, and less to save on them.
-_TARGET_RISK = 0.3
-_LARGE_SAMPLE = 100_000
-_TOLERANCE_RISK = 0.005
 
 
 @dataclass(frozen=True)
@@ -76,14 +71,13 @@ class Schedule:
         return np.array(self.shares)[index]
 
 
-def plan(n: int, alpha: float, targets: Sequence[float], tolerance: float | None) -> Schedule:
-    """A schedule of at most 24 looks that suits these targets; with no target or tolerance, the fixed one.
+def plan(n: int, alpha: float, targets: Sequence[float]) -> Schedule:
+    """A schedule of at most 24 looks that suits these targets, which are as `Noise.probit_needed` gives them.
 
     Every target that `n` samples could certify with the whole of `alpha` stays within reach.
     """
-    _check(n, alpha, targets, tolerance)
     first = max(_FIRST_LOOK, binomial.fewest_trials(alpha))
-    if n < first * _LEAST_GROWTH or (len(targets) == 0 and tolerance is None):
+    if n < first * _LEAST_GROWTH:
         return Schedule.fixed(n)
     last_share = max([_LAST_SHARE, *(_share_to_keep(n, alpha, target) for target in targets)])
     if last_share >= 1:
@@ -96,7 +90,7 @@ def plan(n: int, alpha: float, targets: Sequence[float], tolerance: float | None
     looks = grid.copy()
     for target in sorted(target for target in targets if target < _radius(0, n, alpha)):
         # Inputs that never miss are common, so the nearest look moves to where they first certify the target.
-        needed = np.ceil(np.log(alpha * shares) / special.log_ndtr(target + 2 * _SPARE))
+        needed = np.ceil(np.log(alpha * shares) / special.log_ndtr(target + 2 * SPARE))
         nearest = np.abs(np.log(needed / grid)).argmin()
         if first <= needed[nearest] < n:
             looks[nearest] = needed[nearest]
@@ -104,48 +98,9 @@ def plan(n: int, alpha: float, targets: Sequence[float], tolerance: float | None
     return Schedule((*map(int, looks), n), (*shares[kept], 1 - math.fsum(shares[kept])))
 
 
-def finished(
-    misses: ArrayLike,
-    samples: ArrayLike,
-    schedule: Schedule,
-    alpha: float,
-    targets: Sequence[float],
-    tolerance: float | None,
-) -> NDArray[np.bool_]:
-    """Whether sampling may stop, for counts of misses at looks of the schedule (the two broadcast).
-
-    True at the last look. Before it, true where every target is certified or out of reach and, given a
-    tolerance, the remaining samples would add less radius than that. "Out of reach" and "would add" are
-    forecasts: a wrong one loses radius, and never makes a certificate false.
-    """
-    misses, samples = np.broadcast_arrays(misses, samples)
-    n = schedule.looks[-1]
-    radius = _radius(misses, samples, alpha * schedule.share(samples))
-    done = np.full(misses.shape, len(targets) > 0 or tolerance is not None)
-    last_alpha = alpha * schedule.shares[-1]
-    if len(targets) > 0:
-        # Going on is cheap at first and dear later, so the risk of giving up wrongly grows with the count.
-        risk = _TARGET_RISK * (samples / max(n, _LARGE_SAMPLE)) ** 0.75
-        reach = _reach(misses, samples, n, last_alpha, risk)
-        for target in targets:
-            done &= (radius > target + _SPARE) | (reach <= target)
-    if tolerance is not None:
-        reach = _reach(misses, samples, n, last_alpha, _TOLERANCE_RISK)
-        done &= np.maximum(reach, 0) - np.maximum(radius, 0) < tolerance
-    return done | (samples == n)
-
-
 def _radius(misses: ArrayLike, samples: ArrayLike, alpha: ArrayLike) -> Floats:
     """The zeroth-order radius; not positive where the classifier abstains."""
     return -normal.quantile(binomial.upper_bound(misses, samples, alpha))
-
-
-def _reach(misses: NDArray, samples: NDArray, n: int, alpha: float, risk: ArrayLike) -> Floats:
-    """A radius that the look at `n` exceeds with a probability of about `risk` at most."""
-    # The miss rates now and at n differ with variance q(1 − q)(1/samples − 1/n), as if the count were larger.
-    scale = n / np.where(samples < n, n - samples, n)
-    lowest_rate = binomial.lower_bound(misses * scale, samples * scale, risk)
-    return _radius(np.maximum(np.floor(n * lowest_rate), misses), n, alpha)
 
 
 def _share_to_keep(n: int, alpha: float, target: float) -> float:
@@ -157,14 +112,3 @@ def _share_to_keep(n: int, alpha: float, target: float) -> float:
         return 0.0
     least = float(special.betaincc(allowed + 1, n - allowed, normal.cdf(-target))) / alpha
     return least + 0.05 * (1 - least)  # at `least` itself, the radius would round down to under the target
-
-
-def _check(n: int, alpha: float, targets: Sequence[float], tolerance: float | None) -> None:
-    if not isinstance(n, Integral) or n < 1:
-        raise InputError(f"n must be a positive integer, not {n}.")
-    if not 0 < alpha < 1:
-        raise InputError(f"alpha must lie between 0 and 1, not {alpha}.")
-    if not all(0 <= target < math.inf for target in targets):
-        raise InputError("The radii to certify must be finite, and 0 or more.")
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise InputError("The tolerance must be positive and finite. Leave it out to use every sample.")

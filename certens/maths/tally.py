@@ -1,12 +1,14 @@
 """The seam between sampling and solving: one input's counts and sums, and the few numbers kept of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certens.maths.normal import Floats, Integers
-from certens.maths.threats import WHOLE, Ball, Subspace
+from certens.maths.threats import Subspace
 
 ESTIMATORS = ("adaptive", "subgaussian")
 STATISTICS = ("X·Y", "‖X‖₂", "‖Z‖∞", "‖Z‖₁")  # a ray along v has −Z·v, with its sign, in the third place
@@ -16,15 +18,27 @@ STATISTICS = ("X·Y", "‖X‖₂", "‖Z‖∞", "‖Z‖₁")  # a ray along v
 class Tally:
     """What sampling found at one input, for each classifier. `w` is the noise, in units of σ.
 
-    The first half of the estimation sample is its first `n // 2` draws.
+    At every look, the first half of a classifier's `n` samples has `n // 2` of them.
     """
 
     index: int
     top: Integers  # (classifiers,): the class chosen on the pilot sample
     pilot_rate: Floats  # (classifiers,): its share of the pilot sample
     counts: Integers  # (classifiers, classes)
-    sums: Floats | None = None  # (2 halves, classifiers + 1, d): Σ w·[miss], and last Σ w
+    miss_sums: Floats | None = None  # (classifiers, 2 halves, d): Σ w·[miss]
+    noise_sums: Floats | None = None  # the same: Σ w
     moments: Floats | None = None  # (classifiers, features, features): Σ wwᵀ·[miss], upper triangle
+    member_counts: Integers | None = None  # (members, classes), on the mixture's samples
+    clean: Floats | None = None  # (d,): the input, if a radius depends on it
+
+    def plus(self, later: "Tally", live: NDArray[np.bool_], mixture_is_live: bool) -> "Tally":
+        """With the next samples added for the `live` classifiers. At the first look all of them are."""
+        sums = {
+            name: _added(getattr(self, name), getattr(later, name), live)
+            for name in ("counts", "miss_sums", "noise_sums", "moments")
+        }
+        members = _added(self.member_counts, later.member_counts, np.array([mixture_is_live]))
+        return replace(self, **sums, member_counts=members)
 
 
 @dataclass(frozen=True)
@@ -36,17 +50,23 @@ class Summary:
     pilot_rate: Floats  # (inputs, classifiers)
     counts: Integers  # (inputs, classifiers, classes)
     gradient: Floats | None = None  # (inputs, classifiers, ESTIMATORS, balls, STATISTICS)
-    curvature: Floats | None = None  # (inputs, classifiers, balls, 2): see `_curvature`
+    curvature: Floats | None = None  # (inputs, classifiers, balls, 2): see `summarising`
+    member_misses: Integers | None = None  # (inputs, members): of the mixture's class, on its samples
+    caps: Floats | None = None  # (inputs, balls, some): the largest in each ball's subspace
 
     @property
     def samples(self) -> Integers:
-        """(inputs,) the size of each estimation sample."""
-        return self.counts[:, 0].sum(-1)
+        """(inputs, classifiers): each stops at a look of its own."""
+        return self.counts.sum(-1)
 
     @property
     def misses(self) -> Integers:
-        """(inputs, classifiers)"""
-        return self.counts.sum(-1) - np.take_along_axis(self.counts, self.top[..., None], -1)[..., 0]
+        return self.samples - np.take_along_axis(self.counts, self.top[..., None], -1)[..., 0]
+
+    @property
+    def rivals(self) -> Integers:
+        """The most votes for any one class but the pilot's."""
+        return np.where(np.arange(self.counts.shape[-1]) == self.top[..., None], 0, self.counts).max(-1)
 
     def __getitem__(self, rows: Integers) -> "Summary":
         return Summary(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
@@ -63,27 +83,27 @@ class Features:
 
     coordinates: Integers
     basis: Floats
-    of_ball: dict[Ball, Integers]
+    of_space: dict[Subspace, Integers]
 
     def __len__(self) -> int:
         return len(self.coordinates) + len(self.basis)
 
     @staticmethod
-    def needed_by(balls: Mapping[Ball, Subspace], size: int) -> "Features":
-        used = {ball: space for ball, space in balls.items() if ball.uses_curvature}
+    def spanning(spaces: Iterable[Subspace], size: int) -> "Features":
+        spaces = list(dict.fromkeys(spaces))
         aligned = {
-            ball: np.arange(size) if space.coordinates is None else space.coordinates
-            for ball, space in used.items()
+            space: np.arange(size) if space.coordinates is None else space.coordinates
+            for space in spaces
             if space.basis is None
         }
         coordinates = np.unique(np.concatenate([np.empty(0, np.int64), *aligned.values()]))
-        of_ball = {ball: np.searchsorted(coordinates, own) for ball, own in aligned.items()}
+        of_space = {space: np.searchsorted(coordinates, own) for space, own in aligned.items()}
         basis = np.empty((0, size))
-        for ball, space in used.items():
+        for space in spaces:
             if space.basis is not None:
-                of_ball[ball] = len(coordinates) + len(basis) + np.arange(len(space.basis))
+                of_space[space] = len(coordinates) + len(basis) + np.arange(len(space.basis))
                 basis = np.concatenate([basis, space.basis])
-        return Features(coordinates, basis, of_ball)
+        return Features(coordinates, basis, of_space)
 
 
 def centre(pilot_rate: Floats, estimator: str) -> Floats:
@@ -93,68 +113,28 @@ def centre(pilot_rate: Floats, estimator: str) -> Floats:
 
 def means(tally: Tally, estimator: str) -> tuple[Floats, Floats, Floats]:
     """X, Y and Z: the mean of `z` over each half and over all samples, as (classifiers, d)."""
-    assert tally.sums is not None
-    n = tally.counts[0].sum()
-    first, second = (1 - centre(tally.pilot_rate, estimator))[:, None] * tally.sums[:, -1:] - tally.sums[
-        :, :-1
-    ]
+    assert tally.miss_sums is not None and tally.noise_sums is not None
+    n = tally.counts.sum(-1, keepdims=True)
+    sums = (1 - centre(tally.pilot_rate, estimator))[:, None, None] * tally.noise_sums - tally.miss_sums
+    first, second = sums[:, 0], sums[:, 1]
     return first / (n // 2), second / (n - n // 2), (first + second) / n
 
 
-def summarise(tally: Tally, balls: Mapping[Ball, Subspace], features: Features | None = None) -> Summary:
-    """A summary of this one input."""
-    gradient = curvature = None
-    if tally.sums is not None:
-        per_estimator = []
-        for estimator in ESTIMATORS:
-            halves = means(tally, estimator)
-            found = {space: _statistics(space, halves) for space in {WHOLE, *balls.values()}}
-            per_estimator.append(np.stack([found[space] for space in balls.values()], 1))
-        gradient = np.stack(per_estimator, 1)[None]
-    if features is not None:
-        curvature = np.stack([_curvature(tally, ball, features) for ball in balls], 1)[None]
-    pilot = tally.top[None], tally.pilot_rate[None]
-    return Summary(np.array([tally.index]), *pilot, tally.counts[None], gradient, curvature)
-
-
-def extrapolate(summary: Summary, n: int) -> Summary:
+def extrapolate(summary: Summary, n: int, mixture: int | None) -> Summary:
     """What a sample of `n` might look like if it had the same shares. No bound from it is valid."""
     growth = n / summary.samples
-    edges = (summary.counts.cumsum(-1) * growth[:, None, None]).round().astype(np.int64)
-    gradient = summary.gradient
+    edges = (summary.counts.cumsum(-1) * growth[..., None]).round().astype(np.int64)
+    gradient, members = summary.gradient, summary.member_misses
     if gradient is not None:  # X·Y is unbiased, and what ‖X‖² has above it is noise that shrinks as 1/n
         gradient, signal = gradient.copy(), np.maximum(gradient[..., 0], 0)
         noise = np.maximum(gradient[..., 1] ** 2 - signal, 0)
-        gradient[..., 1] = np.sqrt(signal + noise / growth[:, None, None, None])
-    return replace(summary, counts=np.diff(edges, prepend=0), gradient=gradient)
+        gradient[..., 1] = np.sqrt(signal + noise / growth[..., None, None])
+    if members is not None and mixture is not None:
+        members = (members * growth[:, [mixture]]).round().astype(np.int64)
+    return replace(summary, counts=np.diff(edges, prepend=0), gradient=gradient, member_misses=members)
 
 
-def _statistics(space: Subspace, halves: tuple[Floats, Floats, Floats]) -> Floats:
-    x, y, z = map(space.project, halves)
-    sizes = np.abs(z)
-    peak = -z[..., 0] if space.ray else sizes.max(-1)
-    return np.stack([(x * y).sum(-1), np.sqrt((x * x).sum(-1)), peak, sizes.sum(-1)], -1)
-
-
-def _curvature(tally: Tally, ball: Ball, features: Features) -> Floats:
-    """(classifiers, 2) statistics of Ĥ, the mean of `[miss]·(wwᵀ − I)` in the ball's subspace.
-
-    For ℓ1, the largest entry on the diagonal and the largest magnitude off it. For ℓ2, the largest
-    eigenvalue and 0.
-    """
-    found = np.zeros((len(tally.top), 2))
-    if ball not in features.of_ball:
-        return found
-    assert tally.moments is not None
-    own = features.of_ball[ball]
-    for k, moments in enumerate(tally.moments):
-        block = moments if len(own) == len(moments) else moments[np.ix_(own, own)]
-        if ball.norm == "l1":
-            found[k] = (
-                block.diagonal().max(),
-                max(np.abs(row[i + 1 :]).max(initial=0) for i, row in enumerate(block)),
-            )
-        else:
-            found[k, 0] = np.linalg.eigvalsh(block, UPLO="U")[-1]
-        found[k, 0] -= tally.counts[k].sum() - tally.counts[k, tally.top[k]]
-    return found / tally.counts[0].sum()
+def _added(total: Any, more: Any, live: NDArray[np.bool_]) -> Any:
+    if total is None:
+        return more
+    return total + (more if live.all() else more * live.reshape(-1, *[1] * (more.ndim - 1)))

@@ -137,6 +137,13 @@ def containment(balls: Sequence[Ball]) -> Floats:
     return factors
 
 
+def with_those_implied(radius: Floats, balls: Sequence[Ball]) -> Floats:
+    """Each ball's radius on the last axis, or a larger one if that fits inside another's."""
+    factors = containment(balls)
+    inside = [list(ball.inside) for ball in balls]
+    return np.stack([(radius[..., own] * factors[i, own]).max(-1) for i, own in enumerate(inside)], -1)
+
+
 def column_name(threat: str) -> str:
     """`l2:red` as `l2_red`."""
     return re.sub(r"\W", "_", threat, flags=re.ASCII)
@@ -145,10 +152,10 @@ def column_name(threat: str) -> str:
 def _resolve_one(threat: str | Threat, shape: tuple[int, ...]) -> tuple[str, str, Subspace]:
     if not isinstance(threat, Threat):
         norm, colon, place = str(threat).partition(":")
-        if norm in NORMS and not colon:
+        if norm in (*NORMS, "l0") and not colon:
             return norm, norm, WHOLE
         threat = Threat(norm, mask=_named_mask(str(threat), place, shape), name=place)
-    if threat.norm not in NORMS:
+    if threat.norm not in (*NORMS, "l0"):
         raise InputError(f"Unknown norm {threat.norm!r} in a threat. The norms are l1, l2 and linf.")
     if sum(array is not None for array in (threat.mask, threat.basis, threat.direction)) != 1:
         raise InputError(

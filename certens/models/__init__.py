@@ -2,7 +2,7 @@
 
 from certens.models.checkpoints import read_checkpoint, save_checkpoint
 from certens.models.classifier import Classifier, Preprocessing, fingerprint
-from certens.models.denoisers import at_sigma, split_denoiser
+from certens.models.denoisers import at_noises, at_sigma, split_denoiser
 from certens.models.loading import load_denoiser, load_model
 from certens.models.normalization import NORMALIZATIONS, Normalization
 from certens.models.resnets import CifarResNet
@@ -16,6 +16,7 @@ __all__ = [
     "Normalization",
     "Preprocessing",
     "as_scores",
+    "at_noises",
     "at_sigma",
     "check_scores",
     "fingerprint",

@@ -1,13 +1,14 @@
 """Denoisers, which come between the noise and a classifier (Salman et al. 2020), and telling them σ."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from certens.errors import InputError
+from certens.maths.noises import Noise
 from certens.models import weights
 from certens.models.classifier import Classifier, fingerprint
 from certens.models.factories import Factory, takes
@@ -120,6 +121,13 @@ def at_sigma(members: Iterable[M], sigma: float) -> list[M]:
             )
         results.append(member)
     return results
+
+
+def at_noises(members: Iterable[M], noises: Sequence[Noise]) -> list[M]:
+    """`at_sigma`, for one noise or for one each. A denoiser is set for the largest deviation."""
+    if len(noises) == 1:
+        return at_sigma(members, noises[0].sigma)
+    return [at_sigma([member], noise.sigma)[0] for member, noise in zip(members, noises, strict=True)]
 
 
 def split_denoiser(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:

@@ -100,14 +100,14 @@ def _read_run(folder: Path, name: str, member_names: Sequence[str]) -> Source:
     spec, settings = run.spec, run.spec.settings
     if len(member_names) != len(spec.panel.members):
         member_names = stored_names.read(folder)
-    about = About(spec.method, spec.panel, str(settings.precision), spec.decided_radii, member_names)
+    about = About(spec.method, str(settings.precision), spec.decided_radii, member_names)
     source = from_tables(name, read(run), about)
     coverage = Coverage(set(source.index.tolist()), run.requests())
     notes = [str(coverage)]
     notes += [f"An audit withdrew member{each.member} as {each.form}." for each in run.withdrawals()]
     more = {
         "n0": f"{settings.n0:,}",
-        "tolerance": f"{settings.tolerance:g}" if settings.tolerance else "none",
+        "tolerance": str(settings.tolerance) if settings.tolerance else "none",
         "drop wrong": "yes" if settings.drop_wrong else "no",
     }
     return replace(

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from certens.maths.bounds import Method
+from certens.maths.method import Method
 from certens.maths.normal import Floats, Integers
-from certens.maths.panel import Panel
 from certens.maths.threats import column_name
 from certens.runs.coverage import Coverage
 from certens.runs.names import check_names
@@ -24,9 +23,8 @@ class About:
     """What a report must know of a certification, beside its tables."""
 
     method: Method
-    panel: Panel
     precision: str
-    decided_radii: Sequence[float] = ()  # the targets, if the inputs stopped early
+    decided_radii: Mapping[str, Sequence[float]] = field(default_factory=dict)  # the targets, by threat
     member_names: Sequence[str] = ()  # to show in the place of member0, member1, ...
 
 
@@ -97,7 +95,7 @@ class Source:
 
 def from_tables(name: str, tables: Tables, about: About) -> Source:
     """A certification's tables, with only the threats that it asked for."""
-    method, panel = about.method, about.panel
+    method, panel = about.method, about.method.panel
     check_names(about.member_names, len(panel.members))
     renamed = dict(zip(panel.members, about.member_names or panel.members, strict=True))
     rows = {renamed.get(key, key): own for key, own in split(tables.certificates, "classifier").items()}
@@ -110,7 +108,7 @@ def from_tables(name: str, tables: Tables, about: About) -> Source:
         method.sigma,
         method.order,
         len(method.schedule.looks) > 1,
-        about.decided_radii,
+        about.decided_radii.get(method.noises[0].norm, ()),
         regimes=tables.regimes,
         alpha=method.alpha,
         settings=_settings(about),
@@ -172,7 +170,7 @@ def contests(sources: Sequence[Source]) -> dict[Source, int]:
 
 
 def _settings(about: About) -> dict[str, str]:
-    method, panel = about.method, about.panel
+    method, panel = about.method, about.method.panel
     settings = {
         "n": f"{method.n:,}",
         "order": str(method.order),

@@ -34,7 +34,7 @@ def _shares(source: Source, skip: Container[int] = ()) -> Iterator[tuple[Integer
     panel = source.run.spec.panel
     for part in source.run.records(skip, proofs=False):
         summary = part.summary[np.flatnonzero(np.isin(part.summary.index, source.index))]  # a run may grow
-        shares = summary.counts / summary.samples[:, None, None]
+        shares = summary.counts / summary.samples[..., None]
         if "mixture" in panel.names:
             shares[:, panel.names.index("mixture")] = (
                 np.asarray(panel.weights) @ shares[:, : len(panel.members)]

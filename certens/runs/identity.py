@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 import certens
+from certens import targets
 from certens.certification.job import Job
 from certens.certification.smoothing import Smoothing
 from certens.data.arrays import ArrayDataset
 from certens.engine.copies import unwrapped
 from certens.errors import InputError
-from certens.models import Classifier, at_sigma, fingerprint
+from certens.maths.noises import Noise
+from certens.models import Classifier, at_noises, fingerprint
 from certens.runs.lines import Head
 from certens.runs.loading import Loaded
 from certens.runs.probe import Scores, noisy_rows
@@ -41,15 +43,24 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
         "checkpoints": [fingerprint(member) for member in _members(job, loaded)],
         "normalize": [_normalization(member) for member in _members(job, loaded)],
         "data": loaded.dataset.fingerprint(),
-        "sigma": job.sigma,
+        **_noise_settings(job.noises),
         "weights": job.panel.weights,
         "classifiers": job.panel.names,
         "device": job.device.type,
     }
     if isinstance(job, Job):
-        chosen["order"] = job.method.order
-        chosen["radii"] = sorted(map(float, job.settings.radii or ()))
-        chosen["threats"] = [ball.name for ball in job.balls if ball.wanted]
+        method, own = job.method, job.noises[0].norm
+        tolerance = targets.as_stored(targets.by_threat(job.settings.tolerance, own), own)
+        is_one_number = len(tolerance) == 1 and isinstance(tolerance[0], float)
+        chosen |= {
+            "n": method.n,
+            "order": method.order,
+            "two_sided": method.two_sided,
+            "shares": method.shares,
+            "radii": targets.as_stored(targets.by_threat(job.settings.radii, own), own),
+            "tolerance": tolerance[0] if is_one_number else tolerance or None,
+            "threats": [ball.name for ball in job.balls if ball.wanted],
+        }
     return replace(settings, **chosen)
 
 
@@ -59,8 +70,10 @@ def specify_run(job: Job, loaded: Loaded, settings: RunSettings) -> RunSpecifica
         settings=replace(settings, seed=job.seed, precision=job.precision),
         classes=job.classes,
         models=_models(job, loaded),
+        constants=_constants(job),
         subspaces=_subspaces(job),
         balls=job.method.balls,
+        scales=job.method.scales,
         schedule=job.method.schedule,
     )
 
@@ -70,6 +83,7 @@ def specify_predictions(job: Smoothing, loaded: Loaded, settings: PredictSetting
         settings=replace(settings, seed=job.seed, precision=job.precision),
         classes=job.classes,
         models=_models(job, loaded),
+        constants=_constants(job),
     )
 
 
@@ -126,9 +140,28 @@ def check_inputs(store: Store[Any], heads: Iterable[Head], loaded: Loaded) -> No
             )
 
 
+def _noise_settings(noises: Sequence[Noise]) -> dict[str, Any]:
+    sigmas, names = [noise.sigma for noise in noises], [noise.name for noise in noises]
+    if len(noises) == 1:
+        found: dict[str, Any] = {
+            "sigma": sigmas[0],
+            "noise": names[0],
+            "member_sigma": None,
+            "member_noise": None,
+        }
+    else:
+        found = {"sigma": None, "noise": None, "member_sigma": sigmas, "member_noise": names}
+    return found | {"deviations": None}
+
+
+def _constants(job: Smoothing) -> tuple[tuple[float, ...], ...]:
+    constants = tuple(noise.constants for noise in job.noises)
+    return constants if any(constants) else ()
+
+
 def _members(job: Smoothing, loaded: Loaded) -> list[nn.Module]:
     """As they are sampled, and without the wrappers that do not change what they compute."""
-    return at_sigma(map(unwrapped, loaded.members), job.sigma)
+    return at_noises(map(unwrapped, loaded.members), job.noises)
 
 
 def _normalization(member: nn.Module) -> str:
@@ -146,7 +179,8 @@ def _source(member: nn.Module) -> str:
 
 def _models(job: Smoothing, loaded: Loaded) -> Models:
     images = loaded.dataset.images(range(min(_PROBE_IMAGES, len(loaded.dataset))))
-    probe = torch.from_numpy(noisy_rows([image.cpu().numpy() for image in images], _PROBE_ROWS, job.sigma))
+    sigma = max(noise.sigma for noise in job.noises)
+    probe = torch.from_numpy(noisy_rows([image.cpu().numpy() for image in images], _PROBE_ROWS, sigma))
     sources = tuple(map(_source, _members(job, loaded)))
     return Models(sources, tuple(None if found is None else _scores(found) for found in job.scores(probe)))
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certens.certification.inputs import choose_sigma
+from certens.certification.noises import choose_noises, read_array
 from certens.certification.units import check_values, units_warning
 from certens.console import note
 from certens.data import Dataset, open_dataset
-from certens.errors import InputError
+from certens.maths.noises import Noise
 from certens.maths.threats import Threat
-from certens.models import Classifier, at_sigma, load_denoiser, load_model, noise_warning
+from certens.models import Classifier, at_noises, load_denoiser, load_model, noise_warning
 from certens.runs.sources import Sources
 
 _EXAMPLES = 13
@@ -56,11 +55,11 @@ def load(settings: Sources, *, tell: bool = True) -> Loaded:
     prepared = dataset.prepared_by(wishes[0] if wishes else None)
     if prepared is not dataset:
         dataset, examples = prepared, first_examples(prepared)
-    sigma = choose_sigma(settings.sigma, members)
-    members = at_sigma(members, sigma)
+    noises = choose_noises(settings, members, tuple(examples.shape[1:]))
+    members = at_noises(members, noises)
     loaded = Loaded(members, dataset, range(0, len(dataset), settings.skip)[: settings.limit], examples)
     if tell:
-        for line in _notes(loaded, members, sigma, settings.limit):
+        for line in _notes(loaded, members, noises, settings.limit):
             note(line)
     return loaded
 
@@ -69,7 +68,9 @@ def first_examples(dataset: Dataset) -> Tensor:
     return torch.stack(list(dataset.images(range(min(_EXAMPLES, len(dataset))))))
 
 
-def _notes(loaded: Loaded, members: Sequence[Classifier], sigma: float, limit: int | None) -> Iterator[str]:
+def _notes(
+    loaded: Loaded, members: Sequence[Classifier], noises: Sequence[Noise], limit: int | None
+) -> Iterator[str]:
     if loaded.dataset.split is not None:
         yield f"Reading the split {loaded.dataset.split}."
     yield from loaded.dataset.notes
@@ -81,7 +82,15 @@ def _notes(loaded: Loaded, members: Sequence[Classifier], sigma: float, limit: i
         remarks = list(member.notes)
         if member.size is not None and loaded.examples.shape[2:] != member.size:
             remarks.append("It resizes after the noise, so the radii are in the input's pixels.")
-        if warning := noise_warning(member, loaded.examples, sigma):
+        noise = noises[j % len(noises)]
+        if member.noise and not noise.name.startswith(member.noise):
+            remarks.append(f"It was trained with {member.noise} noise, and is smoothed with {noise.name}.")
+        elif member.noise == noise.name != "gaussian":
+            remarks.append(f"It is smoothed with {noise.name} noise, as it was trained.")
+        # Only additive noise shows in the batch norms as such.
+        if (noise.is_additive or member.sigma) and (
+            warning := noise_warning(member, loaded.examples, noise.sigma)
+        ):
             remarks.append(warning)
         yield f"member{j}: {' '.join(remarks)}"
 
@@ -92,11 +101,4 @@ def read_threat(threat: str | Threat) -> str | Threat:
     if not found:
         return threat
     norm, kind, path = found.groups()
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot read the {kind} {path}: {error}\nSave one array there with numpy.save."
-        ) from None
-    return Threat(norm, name=Path(path).stem, **{kind: array})
+    return Threat(norm, name=Path(path).stem, **{kind: read_array(path, kind)})

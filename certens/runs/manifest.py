@@ -51,7 +51,7 @@ def read(path: Path, kind: type[Spec]) -> Manifest[Spec]:
 
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 as format 2. The settings that it lacks get their defaults."""
-    settings, origin = dict(stored["settings"]), dict(stored["origin"])
+    settings, origin = stored["settings"] | {"noise": "gaussian", "shares": "fixed"}, dict(stored["origin"])
     stopped_for = origin.pop("stopped_for_alpha", None)
     moved = {
         "subspaces": settings.pop("subspaces"),

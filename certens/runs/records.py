@@ -44,6 +44,8 @@ class _Proved(_Tabled):
     curvature: list[list[list[float]]] | None
     witnesses: list[list[list[float]]]
     marches: list[tuple[int, int, float, list[list[float]]]]
+    member_misses: list[int] | None = None
+    caps: list[list[float]] | None = None
 
 
 def encode(summary: Summary, found: Certificates) -> list[dict[str, Any]]:
@@ -51,6 +53,7 @@ def encode(summary: Summary, found: Certificates) -> list[dict[str, Any]]:
     marches: list[list[Any]] = [[] for _ in summary.index]
     for (i, k, ball), march in found.marches.items():
         marches[i].append([k, ball, march.distance, march.steps.tolist()])
+    optional = {"member_misses": summary.member_misses, "caps": summary.caps}
     return [
         {
             "top": summary.top[i].tolist(),
@@ -65,6 +68,7 @@ def encode(summary: Summary, found: Certificates) -> list[dict[str, Any]]:
                 [[x for x in row if x == x] for row in rows] for rows in found.witnesses[i].tolist()
             ],
             "marches": marches[i],
+            **{name: values[i].tolist() for name, values in optional.items() if values is not None},
         }
         for i in range(len(summary.index))
     ]
@@ -97,6 +101,10 @@ def decode(lines: Sequence[tuple[Head, bytes]], spec: RunSpecification, *, proof
         if proofs and method.order
         else None,
         column("curvature", voters, balls, 2) if proofs and method.curved else None,
+        column("member_misses", len(spec.panel.members), dtype=np.int64)
+        if proofs and method.mixture is not None
+        else None,
+        column("caps", balls, method.caps_needed) if proofs and method.caps_needed else None,
     )
     radii = column("radius_zeroth", voters), column("radius", voters, balls)
     found = Certificates(column("predict", voters, dtype=np.int64), *radii, witnesses, marches)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from certens.certification.job import Job, Outcome
+from certens.errors import InputError
 from certens.runs import identity, records, tables
 from certens.runs.attempt import Attempt
 from certens.runs.loading import Loaded, load, read_threat
-from certens.runs.settings import RunSettings
+from certens.runs.settings import NO_GRADIENT, RunSettings
 from certens.runs.specification import RunSpecification, check_settings
 from certens.runs.store import Run
 from certens.storage import whole_file
@@ -29,6 +30,8 @@ class Certifying(Attempt[RunSettings, Job, Run]):
         return identity.specify_run(self.job, self.loaded, settled)
 
     def _sample(self) -> None:
+        if self.progress:
+            self.job.suggest_targets(len(self.todo))
         self.job.certify(
             self._read,
             self.todo,
@@ -46,7 +49,7 @@ class Certifying(Attempt[RunSettings, Job, Run]):
                 with whole_file(self.store.gradient_path(index)) as file:
                     np.save(file, gradient)
         fields = records.encode(summary, outcome.certificates)
-        self._save(summary.index, summary.samples, outcome.forms, fields)
+        self._save(summary.index, summary.samples.max(-1), outcome.forms, fields)
 
 
 def certify_run(
@@ -83,10 +86,11 @@ def rehearse(settings: RunSettings, device: str) -> tuple[range, RunSettings]:
     """
     run, loaded = Run.find(settings.out), load(settings)
     form = settings.form if device == "cpu" or settings.form == "single" else None  # it may need the GPU
+    if run:
+        settings = replace(settings, **run.spec.settings.fixed() | settings.fixed())
     job = _job(loaded, replace(settings, precision=None, device="cpu", form=form))
     settled = replace(identity.settled(job, loaded, settings), device=device)
     if run:
-        settled = replace(settled, **run.spec.settings.fixed() | settings.fixed())
         check_settings(run.spec.settings, settled, run.folder)
         identity.check_inputs(run, run.heads(), loaded)
     job.prepare(0)
@@ -99,4 +103,7 @@ def rehearse(settings: RunSettings, device: str) -> tuple[range, RunSettings]:
 
 def _job(loaded: Loaded, settings: RunSettings) -> Job:
     threats: Any = [read_threat(threat) for threat in settings.threats]
-    return Job(loaded.members, loaded.examples, replace(settings, threats=threats))
+    job = Job(loaded.members, loaded.examples, replace(settings, threats=threats))
+    if settings.keep_gradients and not job.method.order:
+        raise InputError(NO_GRADIENT)
+    return job

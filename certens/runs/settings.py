@@ -11,6 +11,8 @@ from certens.runs.names import check_names
 from certens.runs.sources import Sources
 from certens.settings import Settings, check_integer, setting
 
+NO_GRADIENT = "Order 0 estimates no gradient to keep. Use order 1, under Gaussian noise."
+
 # The options of sbatch on which requeueing, and finding the jobs again, depend.
 _OURS = ("array", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time", "wrap")
 
@@ -60,8 +62,14 @@ class RunSettings(Settings, SharedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_names(self.member_names, len(self.checkpoints))
-        if self.keep_gradients and (self.order == 0 or self.stops_early):
-            raise InputError("Order 0 estimates no gradient to keep. Use order 1, with a fixed n.")
+        if self.keep_gradients and self.order == 0:
+            raise InputError(NO_GRADIENT)
+
+    def fixed(self) -> dict[str, Any]:
+        """Also how α is spent: a run keeps that when a default changes."""
+        two_sided = False if self.two_sided is None and self.order == 0 else self.two_sided
+        given = {"two_sided": two_sided, "shares": self.shares}
+        return super().fixed() | {name: value for name, value in given.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

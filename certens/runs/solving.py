@@ -10,6 +10,7 @@ import numpy as np
 from certens.errors import InputError
 from certens.maths.certificates import solve
 from certens.maths.normal import Floats, Integers
+from certens.maths.spending import check_can_certify
 from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
 from certens.runs import records
@@ -27,8 +28,6 @@ def changed(run: Run, **changes: Any) -> RunSpecification:
             f"The run in {run.folder} kept tallies of order {sampled} only. "
             f"Certify again with --order {order}."
         )
-    if run.spec.settings.stops_early and changes.get("two_sided"):
-        raise InputError("A run that stopped early has no two-sided radii. Certify again with a fixed n.")
     return run.spec.changed(**changes, keep_gradients=run.spec.settings.keep_gradients and order > 0)
 
 
@@ -68,12 +67,16 @@ def what_if(run: Run, spec: RunSpecification, sizes: Sequence[int]) -> Floats:
     They are 0 where the prediction is wrong. These are forecasts from the observed shares (Mohapatra et al.
     2020), and certify nothing.
     """
+    if spec.method.is_exact:
+        raise InputError("Under split-exact every pass is counted, so there is no other n to forecast.")
     methods = [replace(spec.method, schedule=Schedule.fixed(n)) for n in sizes]
+    for method in methods:
+        check_can_certify(method)
     parts = []
     for part in run.records():
         by_size = []
         for method in methods:
-            found = solve(extrapolate(part.summary, method.n), method)
+            found = solve(extrapolate(part.summary, method.n, method.mixture), method)
             radii = np.concatenate([found.zeroth[..., None], found.radius], -1)
             by_size.append(radii * (found.prediction == part.label[:, None])[..., None])
         parts.append(np.stack(by_size))
@@ -93,7 +96,7 @@ def hits_and_misses(run: Run) -> Integers:
         )
     parts = []
     for part in run.records(proofs=False):
-        votes = extrapolate(part.summary, n).counts[:, : len(panel.members)]
+        votes = extrapolate(part.summary, n, None).counts[:, : len(panel.members)]
         parts.append(votes[np.arange(len(votes)), :, part.label])
     hits = np.concatenate(parts)
     return np.stack([hits, n - hits], -1)

@@ -1,10 +1,14 @@
 """What makes two runs the same. `certens.storage.specification` stores and compares it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
-from certens.maths.bounds import Method
+from certens import targets
+from certens.maths import spending
+from certens.maths.method import Method
+from certens.maths.noises import Noise, named
 from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
 from certens.maths.threats import Ball
@@ -16,6 +20,7 @@ S = TypeVar("S", bound=SharedSettings)
 
 # These only choose the images and labels, so any values will do that choose the same ones.
 _CHOOSE_THE_DATA = ("split", "classes")
+_MOVE_THE_BOUNDS = ("alpha", "estimator", "order", "two_sided")
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,26 @@ class Specification:
     settings: SharedSettings
     classes: int
     models: Models | None  # format 1 did not record them
+    # Of each noise, if any has them: a deviation or an offset for each coordinate.
+    constants: tuple[tuple[float, ...], ...] = field(default=(), metadata={"called": "deviations"})
 
     def __post_init__(self) -> None:
-        for name in ("sigma", "seed", "precision", "device"):
+        for name in ("seed", "precision", "device"):
             if getattr(self.settings, name) is None:
                 raise ValueError(f"the settings lack {name}")
-        self.panel  # noqa: B018 (a damaged file fails here, and not later)
+        self.panel, self.noises  # noqa: B018 (a damaged file fails here, and not later)
+
+    @cached_property
+    def noises(self) -> tuple[Noise, ...]:
+        given = self.settings
+        names: Sequence[str | None] = given.member_noise or (given.noise,)
+        sigmas: Sequence[float | None] = given.member_sigma or (given.sigma,)
+        found = []
+        for name, sigma, constants in zip(names, sigmas, self.constants or [()] * len(names), strict=True):
+            if name is None or sigma is None:
+                raise ValueError("the settings lack the noise or its sigma")
+            found.append(replace(named(name, sigma), constants=constants))
+        return tuple(found)
 
     @cached_property
     def panel(self) -> Panel:
@@ -79,36 +98,40 @@ class RunSpecification(Specification):
     settings: RunSettings
     subspaces: str  # a hash of the masks, bases and directions
     balls: tuple[Ball, ...]
+    scales: tuple[tuple[float, ...], ...] = ()
     schedule: Schedule = field(metadata={"called": "looks in its schedule"})
-    stopped_for_alpha: float | None = None  # if the inputs stopped early for another α than the settings'
+    stopped_for_alpha: float | None = None  # if the inputs stopped early, for other bounds than the settings'
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.method  # noqa: B018
+        spending.check_can_certify(self.method)
 
     @cached_property
     def method(self) -> Method:
         given = self.settings
-        if given.sigma is None or given.order is None:
-            raise ValueError("the settings lack the order")
-        return Method(
-            given.sigma, given.alpha, given.order, given.estimator, given.two_sided, self.schedule, self.balls
-        )
+        if given.order is None or given.two_sided is None or given.shares is None:
+            raise ValueError("the settings lack the order, the sides or the shares")
+        spent = given.alpha, given.order, given.estimator, given.two_sided, given.shares
+        return Method(self.noises, self.panel, *spent, self.schedule, self.balls, self.scales)
 
     @property
     def stops_early(self) -> bool:
         return len(self.schedule.looks) > 1
 
     @property
-    def decided_radii(self) -> list[float]:
-        """The targets, unless the inputs stopped for another α: at this one they may still be open."""
-        return [] if self.stopped_for_alpha else list(self.settings.radii or ())
+    def decided_radii(self) -> targets.ByThreat:
+        """The targets, unless the inputs stopped for other bounds: under these they may still be open."""
+        return {} if self.stopped_for_alpha else targets.by_threat(self.settings.radii, self.noises[0].norm)
 
     def changed(self, **changes: Any) -> "RunSpecification":
         settings = replace(self.settings, **changes)
-        stopped_for = self.stopped_for_alpha or self.settings.alpha
-        moved = self.stops_early and settings.alpha != stopped_for
-        return replace(self, settings=settings, stopped_for_alpha=stopped_for if moved else None)
+        stopped_for = self.stopped_for_alpha
+        if self.stops_early and not stopped_for:
+            is_same = all(
+                getattr(settings, name) == getattr(self.settings, name) for name in _MOVE_THE_BOUNDS
+            )
+            stopped_for = None if is_same else self.settings.alpha
+        return replace(self, settings=settings, stopped_for_alpha=stopped_for)
 
 
 def check_settings(stored: S, given: S, place: object) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import certens
+from certens.maths.comparison import diagnoses, radius_comparisons
+from certens.maths.method import Method
 from certens.maths.normal import Floats
-from certens.maths.panel import diagnoses, radius_comparisons
 from certens.maths.threats import column_name
 from certens.runs.records import Records
-from certens.runs.specification import RunSpecification
 from certens.runs.store import SEAL, TABLES, Run
 from certens.storage import whole_file
 
@@ -46,8 +46,8 @@ class Tables:
     regimes: Table
 
 
-def of_records(records: Records, spec: RunSpecification) -> Tables:
-    return Tables(_certificates(records, spec), _regimes(records, spec))
+def of_records(records: Records, method: Method) -> Tables:
+    return Tables(_certificates(records, method), _regimes(records, method))
 
 
 def join(parts: list[Tables]) -> Tables:
@@ -56,7 +56,7 @@ def join(parts: list[Tables]) -> Tables:
 
 def tabulate(run: Run) -> Tables:
     """The tables of a run, as far as it got, from its records."""
-    return join([of_records(part, run.spec) for part in run.records(proofs=False)])
+    return join([of_records(part, run.spec.method) for part in run.records(proofs=False)])
 
 
 def read(run: Run) -> Tables:
@@ -146,27 +146,27 @@ def _lines(table: Table) -> Iterator[str]:
         yield "".join(map(form.__mod__, zip(*cells, strict=True)))
 
 
-def _certificates(records: Records, spec: RunSpecification) -> Table:
+def _certificates(records: Records, method: Method) -> Table:
     summary, found = records.summary, records.certificates
     columns = {
         "idx": summary.index[:, None],
         "label": records.label[:, None],
-        "classifier": np.array(spec.panel.names),
+        "classifier": np.array(method.panel.names),
         "predict": found.prediction,
         "correct": found.prediction == records.label[:, None],
-        "samples": summary.samples[:, None],
+        "samples": summary.samples,
         "radius_zeroth": round_down(found.zeroth),
         **{
             f"radius_{column_name(ball.name)}": round_down(found.radius[..., i])
-            for i, ball in enumerate(spec.method.balls)
+            for i, ball in enumerate(method.balls)
         },
-        "top_probability": 1 - summary.misses / summary.samples[:, None],
+        "top_probability": 1 - summary.misses / summary.samples,
     }
     return {name: np.broadcast_to(values, found.prediction.shape).ravel() for name, values in columns.items()}
 
 
-def _regimes(records: Records, spec: RunSpecification) -> Table:
-    compared = radius_comparisons(records.certificates.radius, spec.method, spec.panel)
+def _regimes(records: Records, method: Method) -> Table:
+    compared = radius_comparisons(records.certificates.radius, method)
     parts = [
         {
             "idx": records.summary.index,
@@ -174,7 +174,7 @@ def _regimes(records: Records, spec: RunSpecification) -> Table:
             **{column: getattr(found, column) for column in _REGIME_COLUMNS[2:]},
             **{f"compared_{column_name(threat)}": labels for threat, labels in compared[name].items()},
         }
-        for name, found in diagnoses(records.summary, spec.method, spec.panel).items()
+        for name, found in diagnoses(records.summary, method).items()
     ]
     return _sorted(parts)
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.bounds import Method, miss_bound
-from certens.maths.certificates import ABSTAIN
-from certens.maths.normal import quantile
-from certens.maths.witness import proven_radii
+from certens.maths import exact
+from certens.maths.checking.radii import proven_radii, zeroth_radii
+from certens.maths.proofs import ABSTAIN
 from certens.runs import tables
 from certens.runs.coverage import Coverage
 from certens.runs.lines import is_intact
@@ -48,7 +47,7 @@ def verify(run: Run) -> Verdict:
                 sound, faults = False, faults + miscounted
             else:
                 faults += _radius_faults(part, run.spec)
-                parts.append(tables.of_records(part, run.spec))
+                parts.append(tables.of_records(part, run.spec.method))
     except BadRecord as error:
         sound, faults = False, [*faults, str(error)]
     for name, expected in zip(TABLES, tables.as_csv(tables.join(parts)), strict=True) if sound else ():
@@ -70,16 +69,23 @@ def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
 
 
 def _count_faults(part: Records, spec: RunSpecification) -> Iterator[str]:
-    counts, totals = part.summary.counts, part.summary.counts.sum(-1)
-    wrong = (counts < 0).any(-1) | ~np.isin(totals, spec.method.schedule.looks) | (totals != totals[:, :1])
-    wrong |= (part.summary.top < 0) | (part.summary.top >= spec.classes)
+    summary, method, names = part.summary, spec.method, spec.panel.names
+    totals = summary.samples.astype(float)
+    if method.is_exact and "mixture" in names:  # it has several votes in a pass
+        totals = totals / np.where(
+            np.array(names) == "mixture", exact.whole_weights(spec.panel.weights).sum(), 1
+        )
+    wrong = (summary.counts < 0).any(-1) | ~np.isin(totals, method.schedule.looks)
+    wrong |= (summary.top < 0) | (summary.top >= spec.classes)
+    if summary.member_misses is not None:
+        wrong[:, method.mixture] |= (summary.member_misses < 0).any(-1)
     for i, k in np.argwhere(wrong):
         yield f"idx {part.summary.index[i]}, {spec.panel.names[k]}: its counts are no sample of this run"
 
 
 def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
     summary, found, method = part.summary, part.certificates, spec.method
-    proven = proven_radii(summary, method, found.witnesses, found.marches)
+    proven = proven_radii(summary, method, found)
     answered = found.prediction != ABSTAIN
     checks = {
         f"the {ball.name} radius is not proved by the tally and its witness": ~(
@@ -87,21 +93,18 @@ def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
         )
         for i, ball in enumerate(method.balls)
     }
+    own = proven[..., method.own_ball]
     checks["the tally does not support the prediction"] = answered & (
-        (found.prediction != summary.top) | (proven[..., 0] <= 0)
+        (found.prediction != summary.top) | (own < 0 if method.is_exact else own <= 0)
     )
     checks["radius_zeroth is not that of the counts"] = ~np.isclose(
-        found.zeroth, _zeroth(part, method), 1e-9, 1e-12
+        found.zeroth, zeroth_radii(summary, method, found), 1e-9, 1e-12
     )
     return [
         f"idx {summary.index[i]}, {spec.panel.names[k]}: {fault}"
         for fault, failed in checks.items()
         for i, k in np.argwhere(failed)
     ]
-
-
-def _zeroth(part: Records, method: Method) -> np.ndarray:
-    return method.sigma * np.maximum(-quantile(miss_bound(part.summary, method.schedule, method.alpha)), 0)
 
 
 def _table_faults(name: str, written: bytes, expected: bytes, complete: bool) -> list[str]:

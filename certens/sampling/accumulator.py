@@ -43,28 +43,29 @@ class Accumulator:
     """
 
     def __init__(
-        self, samples: Round, classifiers: int, classes: int, top: Tensor, projection: Projection | None
+        self, samples: Round, voters: int, classes: int, top: Tensor, projection: Projection | None
     ) -> None:
         """The first segments keep sums. `top` is (those segments, classifiers): the pilot's classes."""
         self._samples, self._top, self._projection = samples, top, projection
-        inputs = samples.inputs
-        self.counts = inputs.new_zeros(len(samples.segments), classifiers, classes + 1, dtype=torch.int64)
+        inputs, classifiers = samples.inputs, top.shape[1]
+        self.counts = inputs.new_zeros(len(samples.segments), voters, classes + 1, dtype=torch.int64)
         self.sums = inputs.new_zeros(len(top), classifiers + 1, inputs.shape[1:].numel(), dtype=torch.float64)
         self.moments: dict[int, Tensor] = {}  # by the input's place in the round
-        self._classifier = torch.arange(classifiers, device=inputs.device)[:, None]
+        self._voter = torch.arange(voters, device=inputs.device)[:, None]
         self._held: list[tuple[Tensor, Tensor]] = []  # rows of one input, on their way into its moments
         self._holder = self._held_numbers = 0
 
-    def add(self, batch: Batch, votes: Tensor, noise: Tensor) -> None:
-        """`votes` is (classifiers, rows) and `noise` (rows, d)."""
-        _, classifiers, classes = self.counts.shape
-        cells = ((batch.segment * classifiers + self._classifier) * classes + votes).flatten()
+    def add(self, batch: Batch, votes: Tensor, draws: Tensor | None) -> None:
+        """`votes` is (voters, rows), with the classifiers first. Sums need the normal `draws`."""
+        _, voters, classes = self.counts.shape
+        cells = ((batch.segment * voters + self._voter) * classes + votes).flatten()
         self.counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
         summed = [piece for piece in batch.pieces if piece.segment < len(self._top)]
         if not summed:
             return
-        rows = summed[-1].rows.stop
-        missed = votes[:, :rows] != self._top.index_select(0, batch.segment[:rows]).T
+        assert draws is not None
+        rows, noise = summed[-1].rows.stop, draws.flatten(1)
+        missed = votes[: self._top.shape[1], :rows] != self._top.index_select(0, batch.segment[:rows]).T
         weights = functional.pad(missed.to(noise.dtype), (0, 0, 0, 1), value=1.0)
         for start in range(0, len(summed), _SEGMENTS_AT_ONCE):
             self._add_sums(summed[start : start + _SEGMENTS_AT_ONCE], batch.segment, weights, noise)
@@ -97,9 +98,9 @@ class Accumulator:
         rows = slice(pieces[0].rows.start, pieces[-1].rows.stop)
         first, stop = pieces[0].segment, pieces[-1].segment + 1
         own = weights[None, :, rows]
-        if len(pieces) > 1:
+        if stop - first > 1:
             own = own * (segment[rows] == torch.arange(first, stop, device=noise.device)[:, None, None])
-        self.sums[first:stop].add_((own.flatten(0, 1) @ noise[rows]).view(len(pieces), len(weights), -1))
+        self.sums[first:stop].add_((own.flatten(0, 1) @ noise[rows]).view(stop - first, len(weights), -1))
 
     def _hold(self, owner: int, features: Tensor, missed: Tensor) -> None:
         if owner != self._holder or self._held_numbers >= _HELD_NUMBERS:

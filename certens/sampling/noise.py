@@ -1,45 +1,82 @@
-"""Filling a batch: its noise, its noisy inputs and the mixture's draws."""
+"""Filling a batch: its draws, its samples under each noise, and the mixture's choice of a member."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from certens.errors import InputError
+from certens.maths.noises import Gaussian, Noise
 from certens.sampling.rounds import Batch, Round
 from certens.sampling.streams import Blocks
 
-_FINEST = 256  # steps of the number format within one σ, at least
-
 
 class Buffers:
-    """One batch. Rows past its end keep older samples, which some forms run and nothing counts."""
+    """One batch. Rows past its end keep older samples, which some forms run and nothing counts.
 
-    def __init__(self, example: Tensor, rows: int, sigma: float, mixture: bool, threads: Executor) -> None:
-        self.noisy = example[:1].repeat(rows, *[1] * (example.ndim - 1))
-        self.noise = torch.empty_like(self.noisy)
-        self.draws = example.new_zeros(rows, dtype=torch.float64)
-        self._sigma = sigma
-        self._normal = Blocks(tuple(example.shape[1:]), example.device, threads)
-        self._uniform = Blocks(None, example.device) if mixture else None
-        self._at_once = example.is_cuda and example.dtype == torch.float32 and kernel_works(example.device)
+    Noises that take the same kind of draws share them. No bound needs the members to be independent.
+    """
+
+    def __init__(
+        self, example: Tensor, rows: int, noises: Sequence[Noise], mixture: bool, threads: Executor
+    ) -> None:
+        shape, device = tuple(example.shape[1:]), example.device
+        self.noisy = [example[:1].repeat(rows, *[1] * len(shape)) for _ in noises]
+        kinds = {noise.draws for noise in noises} - {"passes"}
+        self.draws = {kind: torch.empty_like(self.noisy[0]) for kind in kinds}
+        self.choices = example.new_zeros(rows, dtype=torch.float64)
+        self._noises = [(noise, noise.constants_like(example)) for noise in noises]
+        self._blocks = {kind: Blocks(shape, device, threads, uniform=kind == "uniform") for kind in kinds}
+        self._choosing = Blocks(None, device, uniform=True) if mixture else None
+        self._at_once = example.is_cuda and example.dtype == torch.float32 and kernel_works(device)
+        self._kernel_adds = self._at_once and list(noises) == [Gaussian(noises[0].sigma)]
 
     def fill(self, samples: Round, batch: Batch) -> None:
         if self._at_once:
-            from certens.sampling import noise_kernel
+            self._draw_at_once(samples, batch)
+        else:
+            self._draw(samples, batch)
+        if not self._kernel_adds:
+            self._apply(samples, batch)
 
-            noise_kernel.fill(samples, batch, self._sigma, self.noise, self.noisy, self.draws)
-            return
-        places = [(piece.rows, samples.segments[piece.segment], piece.start) for piece in batch.pieces]
-        self._normal.fill([(self.noise[rows], segment.stream, start) for rows, segment, start in places])
-        if self._uniform:
-            self._uniform.fill([(self.draws[rows], segment.stream, start) for rows, segment, start in places])
-        for rows, segment, _ in places:
-            torch.add(
-                samples.inputs[segment.owner], self.noise[rows], alpha=self._sigma, out=self.noisy[rows]
+    def _apply(self, samples: Round, batch: Batch) -> None:
+        rows, first = batch.rows, samples.segments[batch.pieces[0].segment]
+        if len(batch.pieces) == 1:
+            clean = samples.inputs[first.owner]
+        else:
+            clean = samples.inputs.index_select(0, samples.owner.index_select(0, batch.segment))
+        for j, (noise, constants) in enumerate(self._noises):
+            draws = (
+                self._passes(samples, batch) if noise.draws == "passes" else self.draws[noise.draws][:rows]
             )
+            noisy = noise.apply(clean, draws, constants)
+            if rows == len(self.choices):
+                self.noisy[j] = noisy
+            else:
+                self.noisy[j][:rows] = noisy
+
+    def _draw(self, samples: Round, batch: Batch) -> None:
+        places = [(piece.rows, samples.segments[piece.segment].stream, piece.start) for piece in batch.pieces]
+        for kind, blocks in self._blocks.items():
+            blocks.fill([(self.draws[kind][rows], stream, start) for rows, stream, start in places])
+        if self._choosing:
+            self._choosing.fill([(self.choices[rows], stream, start) for rows, stream, start in places])
+
+    def _draw_at_once(self, samples: Round, batch: Batch) -> None:
+        """One launch for each kind of draws."""
+        from certens.sampling import noise_kernel
+
+        sigma, noisy = self._noises[0][0].sigma, self.noisy[0] if self._kernel_adds else None
+        for kind, draws in self.draws.items():
+            noise_kernel.fill(samples, batch, sigma, draws, noisy, self.choices, uniform=kind == "uniform")
+
+    def _passes(self, samples: Round, batch: Batch) -> Tensor:
+        """Each row's place among its input's samples."""
+        places = torch.arange(batch.first, batch.first + batch.rows, device=self.choices.device)
+        numbers = places + samples.shift.index_select(0, batch.segment)
+        return numbers.to(self.noisy[0].dtype).view(-1, *[1] * (self.noisy[0].ndim - 1))
 
 
 @cache
@@ -53,15 +90,3 @@ def kernel_works(device: torch.device) -> bool:
         logging.getLogger(__name__).info("Noise comes from torch's generator: %s", error)
         return False
     return True
-
-
-def check_digits(index: int, x: Tensor, sigma: float) -> None:
-    """Refuse noise that would be lost, or coarsened, when it is added to this input."""
-    size = float(x.abs().max())
-    if sigma < (least := _FINEST * torch.finfo(x.dtype).eps * size):
-        name = str(x.dtype).removeprefix("torch.")
-        remedy = "Give the inputs as float64, or centre them" if name == "float32" else "Centre the inputs"
-        raise InputError(
-            f"Input {index} reaches {size:.3g}, where {name} would round away noise of sigma={sigma:g}.\n"
-            f"{remedy}, or use a sigma of at least {1.01 * least:.3g}."
-        )

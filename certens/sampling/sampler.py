@@ -1,18 +1,20 @@
 """The Monte Carlo pass: inputs in, tallies out.
 
 Work goes in rounds. In each, every active input takes its next stage (the pilot, or the samples up to its
-next look), packed into full batches. The host waits for the device once a round: to audit it, to choose
-classes, and to let finished inputs leave and new ones enter.
+next look), packed into full batches with the inputs that need the same members. The host waits for the device
+once for each such group: to audit it, to choose classes, and to let finished inputs leave and new ones enter.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from certens.engine.audit import Audit
@@ -20,6 +22,7 @@ from certens.engine.devices import is_out_of_memory
 from certens.engine.engine import Engine
 from certens.engine.randomness import seed_globally
 from certens.errors import InputError
+from certens.maths.noises import Noise, SplitExact
 from certens.maths.panel import Panel
 from certens.maths.tally import Features, Tally
 from certens.sampling.accumulator import Accumulator, Projection
@@ -33,15 +36,19 @@ _BYTES_A_ROUND = 2**28
 _QUEUED_BATCHES = 16  # keep a GPU busy while the host solves the last round's tallies
 
 
+Marks = NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Plan:
-    sigma: float
+    noises: tuple[Noise, ...]  # one for all members, or one for each
     seed: int
     n0: int
-    looks: tuple[int, ...]  # cumulative sample counts, at which `finished` is asked
-    sums: bool = False  # these two need a single look
+    looks: tuple[int, ...]  # cumulative sample counts
+    sums: bool = False
     features: Features | None = None
-    finished: Callable[[list[Tally]], Iterable[bool]] = lambda tallies: [False] * len(tallies)
+    # Asked at each look but the last: which of the live (inputs, classifiers) may stop.
+    finished: Callable[[list[Tally], Marks], Marks] = lambda tallies, live: ~live
 
 
 @dataclass
@@ -52,6 +59,7 @@ class _Active:
     key: int
     tally: Tally
     stage: int
+    live: Marks  # the classifiers that go on
 
 
 class Sampler:
@@ -87,13 +95,10 @@ class Sampler:
                     raise
                 if not active:
                     return self._hand_over()
-                try:
-                    active = self._round(active, threads)
-                    continue
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                self._engine.shrink()  # outside the handler, whose traceback holds the batch
+                for members, group in self._groups(active).items():
+                    while not self._took_stage(group, members, threads):
+                        self._engine.shrink()  # outside the handler, whose traceback holds the batch
+                active = self._going_on(active)
 
     def _hand_over(self) -> None:
         if self._done:
@@ -105,7 +110,7 @@ class Sampler:
         classifiers, size = len(self._panel.names), self._example.shape[1:].numel()
         numbers = size + classifiers * (2 * runner.classes + len(plan.features or ()) ** 2) + 512
         if plan.sums:
-            numbers += 2 * (classifiers + 1) * size
+            numbers += 4 * (classifiers + 1) * size
         staying = [self._stages[each.stage + 1] for each in active if each.stage + 1 < len(self._stages)]
         rows = _BATCHES_A_ROUND * runner.batch - sum(stop - start for start, stop in staying)
         room = min(
@@ -114,35 +119,53 @@ class Sampler:
         )
 
         blank = np.zeros((classifiers, runner.classes), dtype=np.int64)
-        first_stage = 0 if plan.n0 else 1
-        return [
-            _Active(
-                x, input_key(plan.seed, i), Tally(i, blank[:, 0], np.zeros(classifiers), blank), first_stage
-            )
-            for i, x in islice(waiting, max(room, 0))
-        ]
+        first_stage, keeps_input = 0 if plan.n0 else 1, any(noise.caps_needed for noise in plan.noises)
+        admitted = []
+        for index, x in islice(waiting, max(room, 0)):
+            clean = x.cpu().numpy().ravel() if keeps_input else None
+            tally = Tally(index, blank[:, 0], np.zeros(classifiers), blank, clean=clean)
+            live = np.ones(classifiers, bool)
+            admitted.append(_Active(x, input_key(plan.seed, index), tally, first_stage, live))
+        return admitted
 
-    def _round(self, active: list[_Active], threads: Executor) -> list[_Active]:
-        """Take each input's next stage. Returns those that go on. After an error, none has changed."""
-        samples, total = self._lay_out(active)
-        audit = Audit(self._engine.runner, len(samples), self._chance)
-        batches = self._batches(samples, total, audit, threads)
-        for _ in islice(batches, _QUEUED_BATCHES if self._example.is_cuda else 0):
-            pass
-        self._hand_over()
-        for _ in batches:
-            pass
-        tallies = self._tallies(active, samples, total)
-        audit.check()
-        for each, tally in zip(active, tallies, strict=True):
+    def _groups(self, active: list[_Active]) -> dict[frozenset[int], list[_Active]]:
+        """The inputs, by the members that their unfinished classifiers need."""
+        groups = defaultdict(list)
+        for each in active:
+            groups[self._panel.needed_by(compress(self._panel.names, each.live))].append(each)
+        return groups
+
+    def _took_stage(self, group: list[_Active], members: frozenset[int], threads: Executor) -> bool:
+        """Take each input's next stage. False, with none of them changed, if memory ran out."""
+        try:
+            samples, total = self._lay_out(group)
+            audit = Audit(self._engine.runner, len(samples), self._chance)
+            batches = self._batches(samples, members, total, audit, threads)
+            for _ in islice(batches, _QUEUED_BATCHES if self._example.is_cuda else 0):
+                pass
+            self._hand_over()
+            for _ in batches:
+                pass
+            tallies = self._tallies(group, samples, total)
+            audit.check()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        for each, tally in zip(group, tallies, strict=True):
             each.tally = tally
             each.stage += 1
+        return True
 
-        looking = [each for each in active if 1 < each.stage < len(self._stages)]
-        verdicts = self._plan.finished([each.tally for each in looking]) if looking else []
-        for each, finished in zip(looking, verdicts, strict=True):
-            if finished:
-                each.stage = len(self._stages)
+    def _going_on(self, active: list[_Active]) -> list[_Active]:
+        """Look at the inputs, and set aside those whose classifiers have all stopped."""
+        if looking := [each for each in active if 1 < each.stage < len(self._stages)]:
+            live = np.stack([each.live for each in looking])
+            live &= ~self._plan.finished([each.tally for each in looking], live)
+            for each, own in zip(looking, live, strict=True):
+                each.live = own
+                if not own.any():
+                    each.stage = len(self._stages)
         if done := [each.tally for each in active if each.stage == len(self._stages)]:
             self._done.append((done, self._engine.runner.forms))
         return [each for each in active if each.stage < len(self._stages)]
@@ -154,10 +177,8 @@ class Sampler:
         for owner, each in enumerate(active):
             (start, stop), stream = self._stages[each.stage], Stream(each.key, pilot=each.stage == 0)
             if self._plan.sums and each.stage:
-                segments += [
-                    Segment(owner, stream, start, stop // 2),
-                    Segment(owner, stream, stop // 2, stop),
-                ]
+                middle = start + stop // 2 - start // 2
+                segments += [Segment(owner, stream, start, middle), Segment(owner, stream, middle, stop)]
                 tops += [each.tally.top] * 2
             else:
                 segments.append(Segment(owner, stream, start, stop))
@@ -165,17 +186,19 @@ class Sampler:
             torch.stack([each.x for each in active]).to(device).contiguous(), segments, runner.batch
         )
         top = torch.from_numpy(np.array(tops, np.int64).reshape(-1, classifiers)).to(device)
-        return samples, Accumulator(samples, classifiers, runner.classes, top, self._projection)
+        return samples, Accumulator(samples, len(self._panel.voters), runner.classes, top, self._projection)
 
-    def _batches(self, samples: Round, total: Accumulator, audit: Audit, threads: Executor) -> Iterator[None]:
+    def _batches(
+        self, samples: Round, members: frozenset[int], total: Accumulator, audit: Audit, threads: Executor
+    ) -> Iterator[None]:
         """Run the round, pausing after each batch. No batch waits for the device."""
-        runner, mixture = self._engine.runner, "mixture" in self._panel.names
-        voting = Voting(runner, self._panel)
-        buffers = Buffers(self._example, runner.batch, self._plan.sigma, mixture, threads)
+        runner, noises = self._engine.runner, self._plan.noises
+        voting = Voting(runner, self._panel, members, exact=isinstance(noises[0], SplitExact))
+        buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._panel.names, threads)
         for number, batch in enumerate(samples):
             buffers.fill(samples, batch)
-            ballot = voting(buffers.noisy, buffers.draws, batch.rows)
-            total.add(batch, ballot.votes, buffers.noise[: batch.rows].flatten(1))
+            ballot = voting(buffers.noisy, buffers.choices, batch.rows)
+            total.add(batch, ballot.votes, buffers.draws.get("normal"))
             if audit.wants(number):
                 inputs = [piece.rows for piece in batch.pieces]
                 audit.hold(number, inputs, buffers.noisy, ballot.votes, ballot.scores, ballot.ran)
@@ -187,22 +210,24 @@ class Sampler:
         """Each input's tally, with this round's totals from the device."""
         firsts = np.flatnonzero(np.diff([segment.owner for segment in samples.segments], prepend=-1))
         every_count = np.add.reduceat(total.counts.cpu().numpy(), firsts)
-        sums, tallies = total.sums.cpu().numpy(), []
-        for owner, (each, first, counts) in enumerate(zip(active, firsts, every_count, strict=True)):
-            if counts[:, -1].any():
+        sums, names, tallies = total.sums.cpu().numpy(), self._panel.names, []
+        for owner, (each, first, votes) in enumerate(zip(active, firsts, every_count, strict=True)):
+            if votes[:, -1].any():
                 exact = self._engine.runner.precision in ("float32", "float64")
                 remedy = "Check its weights" if exact else "Use float32"
                 raise InputError(
                     f"A model gave scores that are not finite at input {each.tally.index}. {remedy}."
                 )
+            counts, members = votes[: len(names), :-1], votes[len(names) :, :-1]
             if each.stage == 0:
-                tally = replace(each.tally, top=counts.argmax(-1), pilot_rate=counts.max(-1) / self._plan.n0)
-            else:
-                tally = replace(
-                    each.tally,
-                    counts=each.tally.counts + counts[:, :-1],
-                    sums=sums[first : first + 2] if self._plan.sums else None,
-                    moments=total.moments[owner].cpu().numpy() if self._projection else None,
-                )
-            tallies.append(tally)
+                rate = counts.max(-1) / self._plan.n0
+                tallies.append(replace(each.tally, top=counts.argmax(-1), pilot_rate=rate))
+                continue
+            more = replace(each.tally, counts=counts, member_counts=members if len(members) else None)
+            if self._plan.sums:
+                own = sums[first : first + 2].swapaxes(0, 1)
+                more = replace(more, miss_sums=own[:-1], noise_sums=np.broadcast_to(own[-1], own[:-1].shape))
+            if self._projection:
+                more = replace(more, moments=total.moments[owner].cpu().numpy())
+            tallies.append(each.tally.plus(more, each.live, "mixture" in compress(names, each.live)))
         return tallies

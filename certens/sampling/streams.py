@@ -41,7 +41,7 @@ class _Cut:
 
 
 class Blocks:
-    """Standard normal rows of one shape or, with no shape, uniform numbers for the mixture's draws.
+    """Standard normal or uniform rows of one shape or, with no shape, the numbers for the mixture's draws.
 
     Rows come in blocks of a fixed size, each from its own seed, so any range of them can be drawn whatever
     the batch and on any thread. No two blocks of one input share a seed, though torch's CPU generator keeps
@@ -49,10 +49,16 @@ class Blocks:
     """
 
     def __init__(
-        self, shape: tuple[int, ...] | None, device: torch.device, threads: Executor | None = None
+        self,
+        shape: tuple[int, ...] | None,
+        device: torch.device,
+        threads: Executor | None = None,
+        *,
+        uniform: bool = False,
     ) -> None:
         numbers, most_rows = _BLOCK[device.type]
-        self._uniform, self._shape, self._threads = shape is None, shape or (), threads
+        self._uniform, self._for_mixture = uniform, shape is None
+        self._shape, self._threads = shape or (), threads
         self._rows = min(power_of_two(numbers / math.prod(self._shape)), most_rows)
         count = torch.get_num_threads() if threads and device.type == "cpu" else 1
         self._generators = [torch.Generator(device) for _ in range(count)]
@@ -74,7 +80,7 @@ class Blocks:
         while filled < len(out):
             block, offset = divmod(start + filled, self._rows)
             count = min(self._rows - offset, len(out) - filled)
-            seed = (stream.key + _STRIDE * (4 * block + 2 * self._uniform + stream.pilot)) % 2**64
+            seed = (stream.key + _STRIDE * (4 * block + 2 * self._for_mixture + stream.pilot)) % 2**64
             cuts.append(_Cut(seed, offset, out[filled : filled + count]))
             filled += count
         return cuts

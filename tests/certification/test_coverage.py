@@ -18,7 +18,7 @@ from benchmarks.coverage import (
     true_radius,
 )
 from certens.certification.job import Job
-from certens.maths import binomial, tally
+from certens.maths import binomial, summarising
 from certens.maths.bounds import bounds
 from certens.maths.gaussian import curvature, estimators
 from certens.settings import Settings
@@ -127,8 +127,10 @@ def test_rays_are_not_covered_when_they_lose_their_sign(monkeypatch):
         return shares("halfspace, axis", 50, ["l2:towards", "l2:away"])
 
     assert covered(found())
-    honest = tally._statistics
-    monkeypatch.setattr(tally, "_statistics", lambda space, halves: honest(space, [-mean for mean in halves]))
+    honest = summarising._statistics
+    monkeypatch.setattr(
+        summarising, "_statistics", lambda space, halves: honest(space, [-mean for mean in halves])
+    )
     assert not covered(found())
 
 

@@ -30,5 +30,7 @@ for target in (80, 90):
     constants = {"CHANNELS": 3, "AREA": 1024, "BLOCK": 512}
     compiled(triton_kernel.normalise, "*fp32 *fp16 *fp32 *fp32 i32", constants, target)
     print(f"sm_{target} normalise")
-    compiled(noise_kernel._fill, "*i64 " * 5 + "*fp32 *fp32 *fp32 *fp64 i32 fp32 i32", {"PAIRS": 256}, target)
+    for uniform in (False, True):
+        constants = {"PAIRS": 256, "UNIFORM": uniform, "ADDS": not uniform}
+        compiled(noise_kernel._fill, "*i64 " * 5 + "*fp32 *fp32 *fp32 *fp64 i32 fp32 i32", constants, target)
     print(f"sm_{target} _fill")

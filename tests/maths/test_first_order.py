@@ -6,7 +6,7 @@ import torch
 from scipy import integrate, optimize, stats
 
 from certens import InputError, first_order_radius
-from certens.maths import witness
+from certens.maths.checking import witness
 from certens.maths.gaussian import dual, first_order
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import certens
 from certens import InputError, Threat
-from certens.maths import witness
+from certens.maths.checking import witness
 from certens.maths.gaussian import dual, first_order
 from certens.maths.threats import containment, resolve
 from certens.models import Classifier, Normalization

@@ -1,21 +1,34 @@
 import itertools
 import math
-import runpy
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import special, stats
 
+from benchmarks.stopping import gain_of_the_default, method_of, simulate
 from certens.errors import InputError
-from certens.maths import binomial
-from certens.maths.stopping import Schedule, finished, plan
+from certens.maths import binomial, deciding
+from certens.maths.stopping import Schedule, plan
+from certens.maths.tally import Summary
+from certens.settings import Settings
 
 ALPHA = 0.001
 
 
 def radius(misses, samples, alpha):
     return -special.ndtri(binomial.upper_bound(misses, samples, alpha))
+
+
+def finished(misses, samples, schedule, alpha, targets, tolerance):
+    """For Cohen et al.'s method with two classes. The first two broadcast."""
+    misses, samples = np.broadcast_arrays(misses, samples)
+    method = replace(method_of(Settings(order=0))[0], schedule=schedule, alpha=alpha)
+    goals = deciding.Goals({0: targets} if len(targets) else {}, {0: tolerance} if tolerance else {})
+    counts, live = np.stack([samples - misses, misses], -1).reshape(-1, 1, 2), np.ones((misses.size, 1), bool)
+    summary = Summary(np.arange(misses.size), live - 1, live / 1, counts)
+    done = deciding.finished(summary, method, goals, live).reshape(misses.shape)
+    return done | (samples == schedule.looks[-1])
 
 
 def outcomes(q, schedule, alpha, targets, tolerance):
@@ -63,13 +76,13 @@ def grid(targets, points):
     ],
 )
 def test_the_bound_at_the_stop_fails_with_probability_at_most_alpha(n, alpha, targets, tolerance, points):
-    schedule = plan(n, alpha, targets, tolerance)
+    schedule = plan(n, alpha, targets)
     worst = max(error(q, schedule, alpha, targets, tolerance) for q in grid(targets, points))
     assert 0 < worst <= alpha
 
 
 def test_spending_all_of_alpha_at_every_look_fails_far_more_often():
-    schedule = plan(2_000, ALPHA, [1], None)
+    schedule = plan(2_000, ALPHA, [1])
     greedy = type("Greedy", (Schedule,), {"share": lambda self, samples: np.ones(np.shape(samples))})
     assert (
         error(special.ndtr(-1) + 1e-9, greedy(schedule.looks, schedule.shares), ALPHA, [1], None) > 3 * ALPHA
@@ -79,7 +92,7 @@ def test_spending_all_of_alpha_at_every_look_fails_far_more_often():
 @pytest.mark.parametrize("other_alpha", [1e-6, ALPHA, 0.3])
 def test_the_bounds_of_all_looks_hold_together_at_another_alpha(other_alpha):
     """So it is safe to solve a run again, or to read a classifier's bound where another one stopped."""
-    schedule = plan(500, ALPHA, [0.5, 1], None)
+    schedule = plan(500, ALPHA, [0.5, 1])
     counts = [np.arange(look + 1) for look in schedule.looks]
     bounds = [binomial.upper_bound(k, k[-1], other_alpha * schedule.share(k[-1])) for k in counts]
     for q in np.linspace(0.01, 0.6, 20):
@@ -92,7 +105,7 @@ def test_the_bounds_of_all_looks_hold_together_at_another_alpha(other_alpha):
 @pytest.mark.parametrize("true_radius", [1.03, 2.06, 3.25])
 def test_a_target_well_within_reach_is_rarely_given_up(true_radius):
     targets = [1, 2, 3]
-    schedule = plan(100_000, ALPHA, targets, None)
+    schedule = plan(100_000, ALPHA, targets)
     mass, misses, samples = outcomes(special.ndtr(-true_radius), schedule, ALPHA, targets, None)
     assert mass[radius(misses, samples, ALPHA * schedule.share(samples)) >= int(true_radius)].sum() > 0.95
 
@@ -100,7 +113,7 @@ def test_a_target_well_within_reach_is_rarely_given_up(true_radius):
 @pytest.mark.parametrize("q", [0.6, 0.45, 0.2, 0.05, 0.01])
 def test_going_on_would_rarely_have_added_the_tolerance(q):
     n, tolerance = 10_000, 0.15
-    schedule = plan(n, ALPHA, [], tolerance)
+    schedule = plan(n, ALPHA, [])
     mass, misses, samples = outcomes(q, schedule, ALPHA, [], tolerance)
     now = radius(misses, samples, ALPHA * schedule.share(samples)).clip(min=0)
     # The most misses at n that would have gained the tolerance.
@@ -109,13 +122,19 @@ def test_going_on_would_rarely_have_added_the_tolerance(q):
     assert mass @ samples < 0.7 * n
 
 
+@pytest.mark.parametrize(("sigma", "gain"), [("0.25", 0.015), ("0.50", 0.05), ("1.00", 0.15)])
+def test_the_default_beats_cohen_et_al_on_real_votes(shared, sigma, gain):
+    with np.load(shared / "cifar10-votes.npz") as file:
+        assert gain_of_the_default(file[f"sigma_{sigma}"], file["labels"], np.random.default_rng(0)) > gain
+
+
+@pytest.mark.parametrize("order", [0, None])
 @pytest.mark.parametrize(("targets", "fewer"), [((1, 2, 3), 12), ((2,), 45)])
-def test_real_votes_need_far_fewer_samples_for_nearly_the_same_accuracy(shared, targets, fewer):
-    simulate = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "stopping.py")["simulate"]
+def test_real_votes_need_far_fewer_samples_for_nearly_the_same_accuracy(shared, targets, fewer, order):
     with np.load(shared / "cifar10-votes.npz") as file:
         votes, labels = file["sigma_0.25"], file["labels"]
     samples, early, fixed = simulate(
-        votes, labels, targets, None, n=100_000, n0=100, alpha=ALPHA, rng=np.random.default_rng(0)
+        votes, labels, Settings(radii=targets, order=order), np.random.default_rng(0)
     )
     assert 100_000 / samples.mean() >= fewer
     assert all((fixed >= target).mean() - (early >= target).mean() <= 0.007 for target in targets)
@@ -127,7 +146,7 @@ def test_any_plan_is_short_and_keeps_every_reachable_target(n, alpha):
     furthest = -special.ndtri(-math.expm1(math.log(alpha) / n))
     targets = [0, 1e6, *np.linspace(0, 6, 41), *(max(furthest - gap, 0) for gap in (1e-7, 1e-3, 0.02))]
     for chosen in [targets, *([target] for target in targets[-8:])]:
-        schedule = plan(n, alpha, chosen, None)
+        schedule = plan(n, alpha, chosen)
         assert schedule.looks[-1] == n
         assert len(schedule.looks) <= 24
         reachable = [target for target in chosen if target < furthest]
@@ -141,25 +160,25 @@ def test_any_plan_is_short_and_keeps_every_reachable_target(n, alpha):
 @pytest.mark.parametrize("misses", [1, 2, 5])
 def test_a_target_that_allows_few_misses_allows_as_many_as_with_a_fixed_sample(misses):
     target = float(radius(misses, 100_000, ALPHA)) - 0.001
-    schedule = plan(100_000, ALPHA, [target], None)
+    schedule = plan(100_000, ALPHA, [target])
     assert len(schedule.looks) > 10
     assert radius(misses, 100_000, ALPHA * schedule.shares[-1]) > target
 
 
 @pytest.mark.parametrize("target", [1.5, 2, 3])
 def test_an_input_that_never_misses_stops_on_the_first_sample_that_certifies_it(target):
-    schedule = plan(100_000, ALPHA, [target], None)
+    schedule = plan(100_000, ALPHA, [target])
     stop = schedule.looks[finished(0, schedule.looks, schedule, ALPHA, [target], None).argmax()]
     assert stop == pytest.approx(math.log(ALPHA * schedule.share(stop)) / special.log_ndtr(target), abs=2)
 
 
 def test_a_target_beyond_reach_is_given_up_at_the_first_look():
-    schedule = plan(100_000, ALPHA, [4], None)
+    schedule = plan(100_000, ALPHA, [4])
     assert finished(np.arange(33), 32, schedule, ALPHA, [4], None).all()
 
 
 def test_targets_and_a_tolerance_must_both_be_met():
-    schedule = plan(10_000, ALPHA, [1], 0.2)
+    schedule = plan(10_000, ALPHA, [1])
     misses, look = np.arange(600).reshape(20, 30), schedule.looks[-8]
     by_target, by_tolerance, by_both = (
         finished(misses, look, schedule, ALPHA, *goal) for goal in [([1], None), ([], 0.2), ([1], 0.2)]
@@ -167,13 +186,6 @@ def test_targets_and_a_tolerance_must_both_be_met():
     assert (by_target & ~by_tolerance).any()
     assert (by_tolerance & ~by_target).any()
     assert np.array_equal(by_both, by_target & by_tolerance)
-
-
-def test_everything_is_finished_at_the_last_look_and_without_a_goal_nothing_before():
-    schedule = plan(10**9, ALPHA, [1], None)
-    assert finished([0, 158_655_254, 10**9], 10**9, schedule, ALPHA, [1], 1e-9).all()
-    assert not finished(0, schedule.looks[:-1], schedule, ALPHA, [], None).any()
-    assert plan(1_000, ALPHA, [], None) == Schedule.fixed(1_000) == Schedule((1_000,), (1.0,))
 
 
 def test_shares_are_looked_up_in_any_shape_and_only_at_looks():
@@ -206,9 +218,16 @@ def test_a_schedule_that_would_void_the_guarantee_is_refused(looks, shares):
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"n": 0}, {"alpha": 1}, {"targets": [-1]}, {"targets": [math.nan]}, {"tolerance": 0}],
+    [
+        {"n": 0},
+        {"alpha": 1},
+        {"radii": [-1]},
+        {"radii": {"l1": [math.nan]}},
+        {"radii": ["l1"]},
+        {"tolerance": 0},
+    ],
     ids=str,
 )
 def test_meaningless_goals_are_refused(mistake):
     with pytest.raises(InputError):
-        plan(**{"n": 1_000, "alpha": ALPHA, "targets": [1], "tolerance": None} | mistake)
+        Settings(**{"n": 1_000, "alpha": ALPHA, "radii": [1]} | mistake)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from certens.certification.job import Job
-from certens.maths.proofs import March
-from certens.maths.witness import proven_radii
+from certens.maths.checking import radii
+from certens.maths.proofs import Certificates, March
 from certens.settings import Settings
 
 L1 = 1  # the index of its ball
@@ -17,6 +17,10 @@ class Curved(torch.nn.Module):
     def forward(self, x):
         x = x.flatten(1)
         return torch.stack([1.5 + 0 * x[:, 0], x.sum(1) / 12**0.5 + 0.1 * x[:, 0] ** 2, x[:, 5] - 1], 1)
+
+
+def proven_radii(summary, method, witnesses, marches):
+    return radii.proven_radii(summary, method, Certificates(None, None, None, witnesses, marches))
 
 
 def solved(shifts, **settings):

@@ -104,7 +104,7 @@ def test_the_table_by_class_counts_each_labels_rows(ensemble, figures):
 
 def test_tables_that_are_not_stored_give_the_tables_of_the_report(ensemble, report):
     run = Run.open(ensemble)
-    about = About(run.spec.method, run.spec.panel, "float32")
+    about = About(run.spec.method, "float32")
     assert markdown_tables(short_table(tables.tabulate(run), about)) == markdown_tables(report(ensemble))
 
 

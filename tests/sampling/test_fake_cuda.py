@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # fake tensors import it, which fails once the generator is replaced
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,14 +15,17 @@ from certens.engine import randomness
 from certens.engine.audit import Audit
 from certens.engine.forms.conv import folding
 from certens.engine.forms.scoring import Scoring
+from certens.maths.noises import Gaussian, Split, SplitExact, Uniform
+from certens.maths.panel import Panel
 from certens.maths.tally import Features
 from certens.maths.threats import Threat, resolve
 from certens.models import CifarResNet, Classifier
-from certens.sampling import noise
+from certens.sampling import noise, votes
 from certens.sampling.sampler import Plan, Sampler
 from certens.settings import Settings
 
 CUDA = torch.device("cuda", 0)
+GAUSSIAN = (Gaussian(0.25),)
 
 
 @pytest.fixture
@@ -52,16 +56,17 @@ def fake_engine(monkeypatch):
         )
 
 
-def a_round(engine, inputs=2, n=300, order=2):
+def a_round(engine, inputs=2, n=300, order=2, noises=GAUSSIAN, panel=None):
     """Every input but the last is past its pilot, so the two kinds of sample share a batch."""
     balls = resolve(["l1:red", Threat("l2", basis=np.ones((1, 192)))], (3, 8, 8))
-    features = Features.needed_by(balls, 192) if order == 2 else None
-    sampler = Sampler(engine, engine.panel, Plan(0.25, 0, 4, (n,), True, features), keep=None)
+    features = Features.spanning(list(balls.values())[3:], 192) if order == 2 else None
+    sampler = Sampler(engine, panel or engine.panel, Plan(noises, 0, 4, (n,), order > 0, features), keep=None)
     active = sampler._admit([], enumerate(torch.zeros(inputs, 3, 8, 8)))
     for each in active[:-1]:
         each.stage = 1
     samples, total = sampler._lay_out(active)
-    return sampler._batches(samples, total, Audit(engine.runner, len(samples), sampler._chance), None), total
+    audit = Audit(engine.runner, len(samples), sampler._chance)
+    return sampler._batches(samples, frozenset([0, 1]), total, audit, None), total
 
 
 def test_a_round_stays_on_the_device_and_never_waits(fake_engine):
@@ -79,6 +84,29 @@ def test_a_round_stays_on_the_device_and_never_waits(fake_engine):
     assert total.sums.dtype == total.moments[0].dtype == torch.float64
 
 
+@pytest.mark.parametrize("with_kernel", [False, True])
+@pytest.mark.parametrize(
+    "noises",
+    [
+        (Uniform(1.0),),
+        (Split(1.0),),
+        (SplitExact(1.0).for_inputs((3, 8, 8)),),
+        (Gaussian(1.0).for_inputs((3, 8, 8), np.linspace(0.1, 1, 192)),),
+        (Gaussian(0.5), Split(1.0)),
+    ],
+    ids=lambda noises: " and ".join(map(str, noises)),
+)
+def test_every_noise_stays_on_the_device(fake_engine, noises, with_kernel, monkeypatch):
+    if with_kernel:
+        kernel = pytest.importorskip("certens.sampling.noise_kernel", reason="needs Triton")
+        monkeypatch.setattr(noise, "kernel_works", lambda device: True)
+        monkeypatch.setattr(kernel, "fill", lambda *arguments, uniform: None)
+    monkeypatch.setattr(votes, "settle_near_ties", lambda *arguments: None)  # which must wait
+    panel = Panel.of([0.5, 0.5], None, None, one_noise=len(noises) == 1)
+    batches, total = a_round(fake_engine, order=0, noises=noises, panel=panel)
+    assert (len(list(batches)), total.counts.device) == (2, CUDA)
+
+
 def test_the_hosts_work_for_a_batch_does_not_grow_with_its_inputs(fake_engine, monkeypatch):
     class Counting(TorchDispatchMode):
         calls = 0
@@ -90,7 +118,7 @@ def test_the_hosts_work_for_a_batch_does_not_grow_with_its_inputs(fake_engine, m
     launches = []
     kernel = pytest.importorskip("certens.sampling.noise_kernel", reason="needs Triton")
     monkeypatch.setattr(noise, "kernel_works", lambda device: True)
-    monkeypatch.setattr(kernel, "fill", lambda *arguments: launches.append(1))
+    monkeypatch.setattr(kernel, "fill", lambda *arguments, uniform: launches.append(1))
     calls = []
     for inputs, n in ((3, 100), (16, 14)):
         batches, _ = a_round(fake_engine, inputs, n, order=1)

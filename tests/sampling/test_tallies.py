@@ -26,13 +26,15 @@ def watched(model):
     return model, seen
 
 
-def sample(members, inputs, n, seen=(), **settings):
+def sample(members, inputs, n, seen=(), earlier_looks=(), **settings):
     job = Job(members, inputs, Settings(sigma=0.5, n=n, n0=30, seed=3, form="plain", **settings))
-    features = Features.needed_by(job.balls, inputs[0].numel())
+    features = Features.spanning(
+        [s for ball, s in job.balls.items() if ball.uses_curvature], inputs[0].numel()
+    )
     job.prepare(len(inputs))
     for batches in seen:
         batches.clear()
-    found, plan = [], Plan(0.5, 3, 30, (n,), True, features)
+    found, plan = [], Plan(job.noises, 3, 30, (*earlier_looks, n), True, features)
     with job._engine.session(job.device):
         Sampler(job._engine, job.panel, plan, lambda tallies, forms: found.extend(tallies)).run(
             enumerate(inputs)
@@ -63,10 +65,24 @@ def test_counts_and_sums_are_those_of_a_plain_loop(batch_size):
         assert (tally.top[k], tally.pilot_rate[k]) == (pilot.argmax(), pilot.max() / 30)
         assert tally.counts[k].tolist() == np.bincount(rest, minlength=4).tolist()
         missed = w * (rest != tally.top[k])[:, None]
-        np.testing.assert_allclose(tally.sums[:, k], [missed[:250].sum(0), missed[250:].sum(0)], atol=1e-3)
+        np.testing.assert_allclose(tally.miss_sums[k], [missed[:250].sum(0), missed[250:].sum(0)], atol=1e-3)
         kept = np.hstack([missed[:, 3:], missed @ features.basis.T])
         np.testing.assert_allclose(np.triu(tally.moments[k]), np.triu(kept.T @ kept), atol=1e-3)
-    np.testing.assert_allclose(tally.sums[:, -1], [w[:250].sum(0), w[250:].sum(0)], atol=1e-3)
+    np.testing.assert_allclose(tally.noise_sums[-1], [w[:250].sum(0), w[250:].sum(0)], atol=1e-3)
+
+
+def test_tallies_add_across_looks_and_the_first_half_always_has_half():
+    model, seen = watched(linear(0))
+    (tally,), _ = sample([model], torch.zeros(1, 6), 101, [seen], earlier_looks=(20, 21, 50), batch_size=64)
+    whole = sample([linear(0)], torch.zeros(1, 6), 101)[0][0]
+    assert tally.counts.tolist() == whole.counts.tolist()
+    np.testing.assert_allclose(tally.moments, whole.moments, atol=1e-4)
+    np.testing.assert_allclose(tally.miss_sums.sum(1), whole.miss_sums.sum(1), atol=1e-4)
+    w = torch.cat([seen[1], seen[2][:1], *seen[3:]]).double().numpy() / 0.5  # a lone sample has a filler row
+    first = [*range(10), *range(21, 36), *range(50, 75)]
+    np.testing.assert_allclose(
+        tally.noise_sums[0], [w[first].sum(0), np.delete(w, first, 0).sum(0)], atol=1e-4
+    )
 
 
 def test_second_moments_of_many_coordinates_add_up_across_strips_and_flushes():

@@ -11,14 +11,14 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from certens.maths.normal import Floats, cdf
+from certens.maths.normal import Floats, Integers, cdf
 
 _BEYOND_THE_CELLS = 1e-20  # more than all of E h(−θy) past the last cell
 
 
-def deviation(miss_probability: Floats, n: int, delta: float, *, diagonal: bool) -> Floats:
+def deviation(miss_probability: Floats, n: Integers, delta: Floats, *, diagonal: bool) -> Floats:
     """For `y = s² − 1` on the diagonal, and for a product of two independent normals off it."""
-    rate = math.log(1 / delta) / n + _BEYOND_THE_CELLS
+    rate = -np.log(delta) / n + _BEYOND_THE_CELLS
     bounds = [
         (np.interp(miss_probability, mass, psi) + rate) / theta for theta, mass, psi in _tables(diagonal)
     ]

@@ -1,7 +1,7 @@
 """Confidence bounds on the norms of `m = E[w f]`, σ times the gradient of the smoothed probability.
 
 `statistics` has the entries of `tally.STATISTICS` on its last axis, taken in a subspace of `dimension`
-coordinates. Each bound fails with probability at most `delta`.
+coordinates. Each bound fails with probability at most `delta`. That and `n` broadcast with the rest.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.normal import Floats, cdf, pdf, quantile
+from certens.maths.normal import Floats, Integers, cdf, pdf, quantile
 
 SUBGAUSSIAN_PARAMETER = 0.25 + 3 / math.sqrt(8 * math.pi * math.e)
 
@@ -24,22 +24,27 @@ class NormBounds:
     linf_upper: Floats
 
 
-def subgaussian(statistics: Floats, dimension: Floats, n: int, delta: float) -> NormBounds:
+def subgaussian(statistics: Floats, dimension: Floats, n: Integers, delta: Floats) -> NormBounds:
     """Corollaries 4.1 and 5.1 of Mohapatra et al. 2020, with a tail bound for X·Y that holds at every δ."""
     cross, _, peak, total = np.moveaxis(statistics, -1, 0)
     k, d, n1, n2 = SUBGAUSSIAN_PARAMETER, dimension, n // 2, n - n // 2
-    log_term = math.log(2 / delta)
-    beta = math.sqrt(2 * k * log_term * (1 / n1 + 1 / n2))
-    slack = k * (np.sqrt(2 * d * log_term) + log_term) / math.sqrt(n1 * n2)
+    log_term = np.log(2 / delta)
+    beta = np.sqrt(2 * k * log_term * (1 / n1 + 1 / n2))
+    slack = k * (np.sqrt(2 * d * log_term) + log_term) / np.sqrt(n1 * n2)
     return NormBounds(
         *_split_half(cross, beta, slack),
-        l1_upper=total + np.sqrt(2 * k * d * (d * math.log(2) - math.log(delta)) / n),
+        l1_upper=total + np.sqrt(2 * k * d * (d * math.log(2) - np.log(delta)) / n),
         linf_upper=peak + np.sqrt(2 * k * np.log(2 * d / delta) / n),
     )
 
 
 def adaptive(
-    statistics: Floats, dimension: Floats, n: int, delta: float, miss_probability: Floats, centre: Floats
+    statistics: Floats,
+    dimension: Floats,
+    n: Integers,
+    delta: Floats,
+    miss_probability: Floats,
+    centre: Floats,
 ) -> NormBounds:
     """Bounds that shrink with the miss probability, which must be bounded from above.
 
@@ -56,12 +61,12 @@ def adaptive(
     )
 
 
-def deviation(miss_probability: Floats, centre: Floats, n: int, delta: float) -> Floats:
+def deviation(miss_probability: Floats, centre: Floats, n: Integers, delta: Floats) -> Floats:
     """ε such that, for any fixed unit vector u, `u·(mean z − m) ≤ ε` with probability 1 − δ.
 
     This is Chernoff's bound, the least `(Ψ(θ) + log(1/δ)/n) / θ` on a grid. Every θ is valid.
     """
-    q, c, rate = miss_probability[..., None], centre[..., None], math.log(1 / delta) / n
+    q, c, rate = miss_probability[..., None], centre[..., None], np.asarray(-np.log(delta) / n)[..., None]
     tau = -quantile(q / 2)
     variance = (1 - c) ** 2 + (2 * c - 1) * (q + 2 * tau * pdf(tau))
     best = np.minimum(np.sqrt(2 * rate / variance), 4)  # where it would be for a Gaussian
@@ -78,7 +83,7 @@ def _tail(k: Floats, tau: Floats | float) -> Floats:
     return 2 * (np.exp(k * k / 2) * cdf(k - tau) - cdf(-tau) - k * pdf(tau))
 
 
-def _split_half(cross: Floats, linear: Floats | float, slack: Floats) -> tuple[Floats, Floats]:
+def _split_half(cross: Floats, linear: Floats, slack: Floats) -> tuple[Floats, Floats]:
     """The range of x ≥ 0 for which `|cross − x²| ≤ linear · x + slack`."""
     low, high = linear**2 / 4 + cross - slack, linear**2 / 4 + cross + slack
     lower = np.maximum(np.sqrt(np.maximum(low, 0)) - linear / 2, 0)

@@ -31,7 +31,7 @@ def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
         scores = _scoring(traced, member, torch.float32)(member.probe.rows)
         if reference.scale.error(scores, reference.scores) > max(reference.tolerance, TOLERANCE[precision]):
             raise ValueError("the traced model differs in float32, which int8's tolerance might hide")
-    pictures = int8.made_up_pictures(example.shape[1:], member.sigma)
+    pictures = int8.made_up_pictures(example.shape[1:], member.noise)
     return _scoring(int8.quantise(folding.keep_nans(traced, every_layer=True), pictures), member, precision)
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from certens.engine.forms.conv import pooling, tracing
 from certens.engine.forms.conv.fused import Fused
+from certens.maths.noises import Noise
 
 _LARGEST_WEIGHT = 63  # without VNNI, two products are added in 16 bits, and larger weights would saturate
 _NUMBERS = 2**19  # in the made-up pictures
@@ -39,7 +40,7 @@ class Grid:
         return x.float().sub_(self.zero).mul_(self.step) if x.dtype == torch.uint8 else x
 
 
-def made_up_pictures(shape: tuple[int, ...], sigma: float) -> Tensor:
+def made_up_pictures(shape: tuple[int, ...], noise: Noise) -> Tensor:
     """Noisy pictures in [0, 1] with structure at every scale, from faint to saturated."""
     (channels, *size), generator = shape, torch.Generator().manual_seed(0)
     count = min(max(_NUMBERS // math.prod(shape), 4), 256)
@@ -51,7 +52,7 @@ def made_up_pictures(shape: tuple[int, ...], sigma: float) -> Tensor:
     fields = [normal(1, side, side) + normal(channels, side, side) / 2 for side in sides]
     picture = sum(functional.interpolate(field, size, mode="bilinear") for field in fields)
     contrast = torch.linspace(0.1, 0.8, count).view(-1, 1, 1, 1) / math.sqrt(max(len(sides), 1))
-    return (0.5 + contrast * picture).clamp(0, 1) + sigma * normal(*shape)
+    return noise.sample((0.5 + contrast * picture).clamp(0, 1), generator)
 
 
 def quantise(traced: fx.GraphModule, pictures: Tensor) -> fx.GraphModule:

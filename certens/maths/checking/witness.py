@@ -1,4 +1,4 @@
-"""Checking certificates from their witnesses. This shares no code with the solvers, and searches for nothing.
+"""Checking the distances of orders 1 and 2 from their witnesses.
 
 Each check returns the distance that its witness proves, in units of σ, and 0 if it proves nothing.
 """
@@ -9,24 +9,21 @@ from functools import cache
 import numpy as np
 import torch
 
-from certens.maths.bounds import Bounds, Method, bounds
+from certens.maths.bounds import Bounds
+from certens.maths.method import Method
 from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
-from certens.maths.proofs import March
-from certens.maths.tally import Summary
-from certens.maths.threats import containment
+from certens.maths.proofs import March, Marches
 
 _STEP = 2.0**-9
 _END = 20
 _HUGE = 1e100  # no product of two entries under this overflows
 
 
-def proven_radii(
-    summary: Summary, method: Method, witnesses: Floats, marches: dict[tuple[int, int, int], March]
+def proven_distances(
+    known: Bounds, method: Method, free: Floats, witnesses: Floats, marches: Marches
 ) -> Floats:
-    """(inputs, classifiers, balls): the radii that the tallies and these witnesses prove."""
-    known = bounds(summary, method)
-    free = np.maximum(np.maximum(-quantile(known.miss_probability), known.two_sided), 0)
-    distance = np.maximum(free[..., None], _slabs(known, witnesses))
+    """(inputs, classifiers, balls), where the votes alone prove `free`."""
+    distance = np.maximum(free, _slabs(known, witnesses))
     for i, k, ball in np.argwhere(np.isfinite(witnesses[..., 3])):
         r, mu = witnesses[i, k, ball, 0], [*witnesses[i, k, ball, 3:], 0.0]
         q, a, g = known.miss_probability[i, k], known.along[i, k, ball], known.norm[i, k]
@@ -35,8 +32,7 @@ def proven_radii(
             distance[i, k, ball] = max(distance[i, k, ball], r)
     for place, march in marches.items():
         distance[place] = max(distance[place], _march(known, method, place, march, distance[place[:2]]))
-    own = method.sigma * distance * [ball.scale for ball in method.balls]
-    return (own[..., None, :] * containment(method.balls)).max(-1)
+    return distance
 
 
 def dual_bound(q: float, a: float, g: float, eta: float, r: float, *mu: float, ray: bool = False) -> float:

@@ -1,0 +1,96 @@
+"""Which noise each member is smoothed with: the one that was asked for, or that it was trained with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from certens.engine.copies import unwrapped
+from certens.errors import InputError
+from certens.maths import noises
+from certens.maths.noises import Noise, SplitExact
+from certens.maths.normal import Floats
+from certens.maths.regimes import as_floats
+from certens.models import Classifier
+from certens.settings import Sampling
+
+
+def choose_noises(
+    settings: Sampling, members: Sequence[nn.Module], shape: tuple[int, ...]
+) -> tuple[Noise, ...]:
+    """One noise for all members, or one for each if they differ."""
+    count = len(members)
+    names = settings.member_noise or [choose_name(settings.noise, members)]
+    if settings.deviations is not None:
+        sizes = [_deviations(each, shape) for each in settings.deviations]
+    else:
+        sizes = [np.array(each) for each in settings.member_sigma or [choose_sigma(settings.sigma, members)]]
+    for what, given in (("noise", names), ("sigma", sizes)):
+        if len(given) not in (1, count):
+            raise InputError(
+                f"A list gives each member its own {what}, but there are {len(given)} for {count} "
+                f"member{'s' * (count > 1)}.\nFor a deviation for each coordinate or channel, give a tensor."
+            )
+    found = []
+    for j in range(max(len(names), len(sizes))):
+        size = sizes[j % len(sizes)]
+        noise = noises.named(names[j % len(names)], size.max())
+        found.append(noise.for_inputs(shape, size if size.min() < size.max() else None))
+    if all(noise == found[0] for noise in found):
+        return (found[0],)
+    if any(isinstance(noise, SplitExact) for noise in found):
+        raise InputError("Under split-exact all members take the same passes. Give them one noise and sigma.")
+    return tuple(found)
+
+
+def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
+    if asked is not None:
+        return float(asked)
+    recorded = _recorded("sigma", members)
+    if len(recorded) > 1 or not (sigma := recorded.pop()):
+        raise InputError(
+            "Give sigma (--sigma), the deviation of the noise: the models record none, or not the same."
+        )
+    return sigma
+
+
+def choose_name(asked: str | None, members: Sequence[nn.Module]) -> str:
+    if asked is not None:
+        return asked
+    recorded = _recorded("noise", members) - {None}
+    if len(recorded) > 1:
+        raise InputError(
+            f"The models were trained with {' and '.join(sorted(recorded))} noise.\n"
+            "Give one noise (--noise), or one for each member (--member-noise)."
+        )
+    return recorded.pop() if recorded else "gaussian"
+
+
+def read_array(path: str, what: str) -> Floats:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot read the {what} {path}: {error}\nSave one array there with numpy.save."
+        ) from None
+
+
+def _recorded(name: str, members: Sequence[nn.Module]) -> set[Any]:
+    return {getattr(each, name) if isinstance(each, Classifier) else None for each in map(unwrapped, members)}
+
+
+def _deviations(given: Any, shape: tuple[int, ...]) -> Floats:
+    values = read_array(str(given), "deviations") if isinstance(given, str | Path) else as_floats(given)
+    if not ((values > 0) & (values < np.inf)).all():
+        raise InputError("Every deviation must be positive and finite.")
+    try:
+        return np.broadcast_to(values, (1, *shape))[0]
+    except ValueError:
+        for_channels = (shape[0], *[1] * (len(shape) - 1))
+        raise InputError(
+            f"Deviations of shape {values.shape} do not fit one input, of shape {shape}.\n"
+            f"One for each channel has the shape {for_channels}. A sigma for each input certifies nothing."
+        ) from None

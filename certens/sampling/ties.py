@@ -1,0 +1,39 @@
+"""Votes that depend on neither the form nor the batch: the reference decides any that rounding could turn."""
+
+import torch
+from torch import Tensor
+
+from certens.engine.audit import SLACK
+from certens.engine.runner import Runner
+from certens.maths.panel import Panel
+
+_ROUNDING = 64  # steps of the scores' number format
+
+
+def settle_near_ties(scores: Tensor, members: list[int], noisy: Tensor, runner: Runner, panel: Panel) -> None:
+    """Put the reference's scores into (members, rows, classes) `scores`, wherever any vote is in doubt."""
+    slack = torch.stack([_slack(own, runner, j) for j, own in enumerate(scores)])
+    low, high = scores - slack, scores + slack
+    doubtful = _overlap(low[members], high[members]).any(0)
+    weights = scores.new_tensor(panel.weights).view(-1, 1, 1)
+    if {"logits", "consensus"} & set(panel.names):
+        doubtful |= _overlap((weights * low).sum(0), (weights * high).sum(0))
+    if "softmax" in panel.names:
+        least, most = (low - high.logsumexp(-1, True)).exp(), (high - low.logsumexp(-1, True)).exp()
+        doubtful |= _overlap((weights * least).sum(0), (weights * most).sum(0))
+    rows = (doubtful & scores.isfinite().all(-1).all(0)).nonzero()[:, 0]
+    for j in members if len(rows) else ():
+        scores[j, rows] = runner.checkers[j].member.reference.alone(noisy[rows]).to(scores)
+
+
+def _slack(scores: Tensor, runner: Runner, member: int) -> Tensor:
+    """How far each score may be from the reference's, in a form that passes its audits."""
+    checker = runner.checkers[member]
+    scale, best = checker.member.reference.scale, scores.amax(-1, keepdim=True)
+    rounding = _ROUNDING * scale.rounding * (best.abs() + scores.abs())
+    return SLACK * checker.tolerance * (best - scores + scale.spread) + rounding
+
+
+def _overlap(low: Tensor, high: Tensor) -> Tensor:
+    """Whether more than one class could be the best."""
+    return (high >= low.amax(-1, keepdim=True)).sum(-1) != 1

@@ -1,0 +1,135 @@
+"""Stopping early at every order: coverage where a radius equals its target, and who stops when."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import certens
+from benchmarks.coverage import SHAPES, true_radius
+from certens.errors import InputError
+from certens.maths.gaussian import curvature, estimators
+from certens.maths.stopping import Schedule
+from tests.certification.test_coverage import covered, shares
+from tests.certification.test_noises import Rule, beyond
+
+
+def at_the_target(name, threat, copies, n, **settings):
+    return shares(
+        name, copies, [threat], n=n, radii={threat: [true_radius(SHAPES[name], threat)]}, **settings
+    )
+
+
+def leave_alpha_unshared(monkeypatch):
+    monkeypatch.setattr(Schedule, "share", lambda self, samples: np.ones(np.shape(samples)))
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+@pytest.mark.parametrize(("order", "copies"), [(0, 500), (1, 500), (2, 150)])
+def test_stopping_is_covered_until_alpha_is_left_unshared(order, copies, two_sided, monkeypatch):
+    def found():
+        return at_the_target(
+            "halfspace, axis", "l1" if order < 2 else "l2", copies, 3000, order=order, two_sided=two_sided
+        )
+
+    assert covered(found())
+    leave_alpha_unshared(monkeypatch)
+    assert not covered(found())
+
+
+def test_the_rivals_bound_is_covered_until_alpha_is_left_unshared(monkeypatch):
+    def found():
+        return at_the_target("top class under half", "l2", 400, 3000, shares="fixed")
+
+    assert covered(found())
+    leave_alpha_unshared(monkeypatch)
+    assert not covered(found())
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+@pytest.mark.parametrize("threat", ["l1", "l2:mask"])
+def test_the_gradient_is_covered_until_its_bounds_take_the_final_n(threat, two_sided, monkeypatch):
+    def found():
+        return at_the_target("halfspace, diagonal", threat, 100, 20_000, two_sided=two_sided)
+
+    assert covered(found())
+    honest = estimators.adaptive
+    monkeypatch.setattr(
+        estimators, "adaptive", lambda found, d, n, *rest: honest(found, d, 0 * n + 20_000, *rest)
+    )
+    assert not covered(found())
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_order_2_is_covered_until_its_bounds_take_the_final_n(two_sided, monkeypatch):
+    def found():
+        return at_the_target("slab, axis", "l2:mask", 30, 20_000, order=2, two_sided=two_sided)
+
+    assert covered(found())
+    first, second = estimators.adaptive, curvature.deviation
+    monkeypatch.setattr(
+        estimators, "adaptive", lambda found, d, n, *rest: first(found, d, 0 * n + 20_000, *rest)
+    )
+    monkeypatch.setattr(curvature, "deviation", lambda q, n, *rest, **kind: second(q, 20_000, *rest, **kind))
+    assert not covered(found())
+
+
+@pytest.mark.parametrize(
+    ("threat", "order"), [("l1", 1), ("l2:mask", 1), ("linf:mask", 1), ("l2:away", 1), ("l1", 2)]
+)
+def test_targets_that_only_the_gradient_reaches_are_certified_and_others_given_up(threat, order):
+    settings = {"copies": 6, "threats": [threat], "n": 50_000, "order": order}
+    name = "slab, axis" if threat == "l2:away" else "slab, diagonal"
+    truth = true_radius(SHAPES[name], threat)
+    fixed, zeroth = (np.median(shares(name, **settings | own)[threat]) for own in ({}, {"order": 0}))
+    target = (zeroth + 2 * fixed) / 3
+    assert target > 1.02 * zeroth
+    assert (shares(name, **settings, radii={threat: [truth * target]})[threat] > target).all()
+
+
+def test_a_hopeless_target_is_given_up_early_and_a_tolerance_is_kept():
+    model, x = Rule(lambda x: (x.sum(1) / 4).abs() > 1.2), torch.zeros(5, 16)
+    fixed = certens.certify(model, x, 1.0, seed=0)
+    hopeless = certens.certify(model, x, 1.0, seed=0, radii={"l1": [4.0]})
+    close = certens.certify(model, x, 1.0, seed=0, tolerance={"l1": 0.3})
+    assert (hopeless.samples < 10_000).all() and hopeless.gradient is not None
+    assert (close.samples < 50_000).all()
+    assert (close.radius["l1"] > fixed.radius["l1"] - 0.3).all()
+
+
+def test_a_member_runs_only_while_a_classifier_needs_it():
+    members, rows = [beyond(3.0), beyond(1.06)], [0, 0]
+    for j, member in enumerate(members):
+        member.register_forward_pre_hook(lambda _, x, j=j: rows.__setitem__(j, rows[j] + len(x[0])))
+    settings = {
+        "radii": [1.0],
+        "seed": 0,
+        "form": "plain",
+        "batch_size": 256,
+        "weights": [0.9, 0.1],
+        "order": 1,
+    }
+    result = certens.certify(members, torch.zeros(4, 1), 1.0, **settings)
+    easy, hard = (int(each.samples.sum()) for each in result.members)
+    assert hard > 20 * easy and all((each.radius["l2"] > 1).all() for each in result.members)
+    assert rows[1] > hard > 5 * rows[0]
+    alone = certens.certify(members[0], torch.zeros(4, 1), 1.0, **settings | {"weights": None})
+    assert alone.counts.equal(result.members[0].counts)
+    assert alone.gradient.allclose(result.members[0].gradient, atol=1e-5)
+
+
+def test_a_target_adds_its_threat_and_chooses_the_order():
+    x, settings = torch.zeros(1, 3, 2, 2), {"n": 1000, "threats": ["l2"], "seed": 0}
+    assert certens.certify(beyond(2), x, 1.0, radii=[0.5, "l2=1"], **settings).gradient is None
+    result = certens.certify(beyond(2), x, 1.0, radii={"l2:green": 0.5}, **settings)
+    assert list(result.radius) == ["l2", "l2:green"] and result.gradient is not None
+    with pytest.raises(InputError, match="Unknown threat"):
+        certens.certify(beyond(2), x, 1.0, radii={"l2:eyes": [0.5]}, **settings)
+
+
+@pytest.mark.parametrize("n", [1000, 100_000])
+def test_a_unanimous_input_loses_almost_nothing_and_order_0_nothing(n):
+    model, x = Rule(lambda x: x[:, 0] > 99, classes=10), torch.zeros(1, 4)
+    cohen = stats.norm.ppf(0.001 ** (1 / n))
+    assert float(certens.certify(model, x, 1.0, n=n, order=0).radius["l2"]) == pytest.approx(cohen, rel=1e-9)
+    assert cohen > certens.certify(model, x, 1.0, n=n).radius["l2"] > 0.9985 * cohen
