@@ -52,10 +52,11 @@ def read(path: Path, kind: type[Spec]) -> Manifest[Spec]:
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 as format 2. The settings that it lacks get their defaults."""
     settings, origin = stored["settings"] | {"noise": "gaussian", "shares": "fixed"}, dict(stored["origin"])
-    stopped_for = origin.pop("stopped_for_alpha", None)
+    alpha = origin.pop("stopped_for_alpha", None) or settings["alpha"]
+    stopped_for = {"alpha": alpha} | {name: settings[name] for name in ("estimator", "order", "two_sided")}
     moved = {
         "subspaces": settings.pop("subspaces"),
         "schedule": settings.pop("schedule"),
-        "stopped_for_alpha": None if stopped_for == settings["alpha"] else stopped_for,
+        "stopped_for": None if alpha == settings["alpha"] else stopped_for,
     }
     return stored | moved | {"command": "certify", "settings": settings, "models": None, "origin": origin}

@@ -28,6 +28,8 @@ def changed(run: Run, **changes: Any) -> RunSpecification:
             f"The run in {run.folder} kept tallies of order {sampled} only. "
             f"Certify again with --order {order}."
         )
+    if changes.get("order") == 0 and run.spec.method.shares == "pilot":  # as when certifying
+        changes.setdefault("two_sided", False)
     return run.spec.changed(**changes, keep_gradients=run.spec.settings.keep_gradients and order > 0)
 
 

@@ -20,7 +20,6 @@ S = TypeVar("S", bound=SharedSettings)
 
 # These only choose the images and labels, so any values will do that choose the same ones.
 _CHOOSE_THE_DATA = ("split", "classes")
-_MOVE_THE_BOUNDS = ("alpha", "estimator", "order", "two_sided")
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,20 @@ class Models:
         )
 
 
+@dataclass(frozen=True)
+class Solving:
+    """The settings that `certens solve` may change."""
+
+    alpha: float
+    estimator: str
+    order: int | None
+    two_sided: bool | None
+
+    @staticmethod
+    def of(settings: RunSettings) -> "Solving":
+        return Solving(settings.alpha, settings.estimator, settings.order, settings.two_sided)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Specification:
     """In `settings` every choice is made, and `checkpoints` and `data` are hashes, so that files may move."""
@@ -49,7 +62,9 @@ class Specification:
     classes: int
     models: Models | None  # format 1 did not record them
     # Of each noise, if any has them: a deviation or an offset for each coordinate.
-    constants: tuple[tuple[float, ...], ...] = field(default=(), metadata={"called": "deviations"})
+    constants: tuple[tuple[float, ...], ...] = field(
+        default=(), metadata={"called": "deviations or other constants of the noise"}
+    )
 
     def __post_init__(self) -> None:
         for name in ("seed", "precision", "device"):
@@ -100,7 +115,7 @@ class RunSpecification(Specification):
     balls: tuple[Ball, ...]
     scales: tuple[tuple[float, ...], ...] = ()
     schedule: Schedule = field(metadata={"called": "looks in its schedule"})
-    stopped_for_alpha: float | None = None  # if the inputs stopped early, for other bounds than the settings'
+    stopped_for: Solving | None = None  # if the inputs stopped early, and for other settings than these
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,17 +136,13 @@ class RunSpecification(Specification):
     @property
     def decided_radii(self) -> targets.ByThreat:
         """The targets, unless the inputs stopped for other bounds: under these they may still be open."""
-        return {} if self.stopped_for_alpha else targets.by_threat(self.settings.radii, self.noises[0].norm)
+        return {} if self.stopped_for else targets.by_threat(self.settings.radii, self.noises[0].norm)
 
     def changed(self, **changes: Any) -> "RunSpecification":
         settings = replace(self.settings, **changes)
-        stopped_for = self.stopped_for_alpha
-        if self.stops_early and not stopped_for:
-            is_same = all(
-                getattr(settings, name) == getattr(self.settings, name) for name in _MOVE_THE_BOUNDS
-            )
-            stopped_for = None if is_same else self.settings.alpha
-        return replace(self, settings=settings, stopped_for_alpha=stopped_for)
+        stopped_for = self.stopped_for or Solving.of(self.settings)
+        moved = self.stops_early and Solving.of(settings) != stopped_for
+        return replace(self, settings=settings, stopped_for=stopped_for if moved else None)
 
 
 def check_settings(stored: S, given: S, place: object) -> None:

@@ -73,7 +73,7 @@ def test_an_ensemble_of_members_that_disagree_is_a_confirmed_reduction():
 
 def test_an_ensemble_of_copies_is_neither_better_nor_worse_than_they_are():
     x = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
-    result = certens.certify([halfspace()] * 6, x, 1.0, n=2000, seed=0)
+    result = certens.certify([halfspace()] * 6, x, 1.0, n=2000, seed=0, shares="fixed")
     for name in result.ensembles:
         assert set(result.regime[name]) == {"inconclusive"}
         assert {label for labels in result.radius_comparison[name].values() for label in labels} == {
@@ -246,7 +246,6 @@ def test_a_model_that_cannot_be_certified_is_refused(model, message):
         ({"threats": ["l2:patch9"]}, "does not fit"),
         ({"estimator": "exact"}, "Unknown estimator"),
         ({"order": 3}, "Unknown order"),
-        ({"order": 1, "radii": [0.5]}, "fixed n"),
         ({"radii": 0.5}, "takes a list"),
         ({"radii": [-1]}, "radii"),
         ({"radii": [0.5], "drop_wrong": True}, "labels"),
@@ -293,8 +292,8 @@ def test_a_centre_only_copy_of_a_checkpoint_gets_the_same_certificates(shared, t
     torch.save(checkpoint, tmp_path / "centred.pth.tar")
     members = [certens.load_model(path), certens.load_model(tmp_path / "centred.pth.tar")]
     images = np.load(shared / "cifar10-test-2000.npz")["images"][:3]
-    together = certens.certify(members, images, 0.25, n=200, seed=0)
-    alone = certens.certify(members[1], images, 0.25, n=200, seed=0)
+    together = certens.certify(members, images, 0.25, n=200, seed=0, shares="fixed")
+    alone = certens.certify(members[1], images, 0.25, n=200, seed=0, shares="fixed")
     assert together.members[0].prediction.tolist() == [3, 8, 8]
     for found in (alone, *together.classifiers.values()):
         assert torch.equal(found.counts, together.members[0].counts)

@@ -77,10 +77,10 @@ def test_each_closed_form_describes_its_classifier(name):
     assert float(votes[0] - votes[1:].max()) == pytest.approx(shape.lead(*place), abs=0.012)
 
 
-@pytest.mark.parametrize("name", ["halfspace, axis", "mixture"])
-def test_order_0_is_covered_until_it_overspends(name, monkeypatch):
+@pytest.mark.parametrize(("name", "factor"), [("halfspace, axis", 3), ("mixture", 6)])  # its votes get half
+def test_order_0_is_covered_until_it_overspends(name, factor, monkeypatch):
     assert covered(shares(name, 1000, ["l2"], order=0))
-    overspend(monkeypatch, 3)
+    overspend(monkeypatch, factor)
     assert not covered(shares(name, 1000, ["l2"], order=0))
 
 
@@ -135,7 +135,7 @@ def test_rays_are_not_covered_when_they_lose_their_sign(monkeypatch):
 
 
 def test_first_order_is_not_covered_when_the_miss_bound_overspends(monkeypatch):
-    overspend(monkeypatch, 2.5)
+    overspend(monkeypatch, 3.75)  # from half of α
     assert not covered(shares("halfspace, axis", 300))
 
 

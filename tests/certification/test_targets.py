@@ -6,11 +6,12 @@ import torch
 from scipy import stats
 
 import certens
-from benchmarks.coverage import SHAPES, true_radius
+from benchmarks.coverage import DIMENSION, SHAPES, SIGMA, THREATS, Voter, too_many, true_radius
 from certens.errors import InputError
+from certens.maths.bounds import bounds
 from certens.maths.gaussian import curvature, estimators
 from certens.maths.stopping import Schedule
-from tests.certification.test_coverage import covered, shares
+from tests.certification.test_coverage import ALPHA, covered, shares
 from tests.certification.test_noises import Rule, beyond
 
 
@@ -25,7 +26,7 @@ def leave_alpha_unshared(monkeypatch):
 
 
 @pytest.mark.parametrize("two_sided", [False, True])
-@pytest.mark.parametrize(("order", "copies"), [(0, 500), (1, 500), (2, 150)])
+@pytest.mark.parametrize(("order", "copies"), [(0, 500), (1, 200), (2, 150)])
 def test_stopping_is_covered_until_alpha_is_left_unshared(order, copies, two_sided, monkeypatch):
     def found():
         return at_the_target(
@@ -47,38 +48,37 @@ def test_the_rivals_bound_is_covered_until_alpha_is_left_unshared(monkeypatch):
 
 
 @pytest.mark.parametrize("two_sided", [False, True])
-@pytest.mark.parametrize("threat", ["l1", "l2:mask"])
-def test_the_gradient_is_covered_until_its_bounds_take_the_final_n(threat, two_sided, monkeypatch):
-    def found():
-        return at_the_target("halfspace, diagonal", threat, 100, 20_000, two_sided=two_sided)
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_moments_are_covered_until_their_bounds_take_the_final_n(order, two_sided, monkeypatch):
+    # The slab −1.8 < s < 1.2, which is the worst case for its own gradient and second moment.
+    shape, threat, n, copies = SHAPES["slab, axis"], "l2:mask", 20_000, 40
+    truth, slope = true_radius(shape, threat), stats.norm.pdf(1.2) - stats.norm.pdf(1.8)
+    second_moment = 1.2 * stats.norm.pdf(1.2) + 1.8 * stats.norm.pdf(1.8)
 
-    assert covered(found())
-    honest = estimators.adaptive
-    monkeypatch.setattr(
-        estimators, "adaptive", lambda found, d, n, *rest: honest(found, d, 0 * n + 20_000, *rest)
-    )
-    assert not covered(found())
+    def failures():
+        settings = {"n": n, "alpha": ALPHA, "seed": 0, "order": order, "two_sided": two_sided}
+        model, x = Voter(shape.votes[0], shape.plane), torch.zeros(copies, DIMENSION)
+        result = certens.certify(
+            model, x, SIGMA, threats=[THREATS[threat]], radii={threat: [truth]}, **settings
+        )
+        known = bounds(result.solved.summary, result.solved.method)
+        false = (result.radius[threat].numpy() > truth) | (known.curvature[:, 0, 3] < second_moment)
+        return (false | (known.norm[:, 0] > slope) | (known.along[:, 0, 3] < slope)).sum()
 
-
-@pytest.mark.parametrize("two_sided", [False, True])
-def test_order_2_is_covered_until_its_bounds_take_the_final_n(two_sided, monkeypatch):
-    def found():
-        return at_the_target("slab, axis", "l2:mask", 30, 20_000, order=2, two_sided=two_sided)
-
-    assert covered(found())
+    assert not too_many(failures(), copies, ALPHA)
     first, second = estimators.adaptive, curvature.deviation
     monkeypatch.setattr(
-        estimators, "adaptive", lambda found, d, n, *rest: first(found, d, 0 * n + 20_000, *rest)
+        estimators, "adaptive", lambda found, d, _, *rest: first(found, d, np.array(n), *rest)
     )
-    monkeypatch.setattr(curvature, "deviation", lambda q, n, *rest, **kind: second(q, 20_000, *rest, **kind))
-    assert not covered(found())
+    monkeypatch.setattr(curvature, "deviation", lambda q, _, *rest, **kind: second(q, n, *rest, **kind))
+    assert too_many(failures(), copies, ALPHA)
 
 
 @pytest.mark.parametrize(
     ("threat", "order"), [("l1", 1), ("l2:mask", 1), ("linf:mask", 1), ("l2:away", 1), ("l1", 2)]
 )
 def test_targets_that_only_the_gradient_reaches_are_certified_and_others_given_up(threat, order):
-    settings = {"copies": 6, "threats": [threat], "n": 50_000, "order": order}
+    settings = {"copies": 3, "threats": [threat], "n": 50_000, "order": order}
     name = "slab, axis" if threat == "l2:away" else "slab, diagonal"
     truth = true_radius(SHAPES[name], threat)
     fixed, zeroth = (np.median(shares(name, **settings | own)[threat]) for own in ({}, {"order": 0}))

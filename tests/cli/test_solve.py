@@ -31,11 +31,11 @@ def test_the_same_settings_reproduce_a_run_with_no_model_and_no_data(flags):
     assert contents() == before
 
 
-@pytest.mark.parametrize("change", ["--alpha 0.05", "--estimator subgaussian", "--order 0", "--two-sided"])
+@pytest.mark.parametrize("change", ["--alpha 0.05", "--estimator subgaussian", "--order 0", "--one-sided"])
 def test_other_settings_give_what_certifying_afresh_with_the_same_seed_does(change):
-    certify("--limit 5")
+    certify("--limit 5 --n 20000")
     assert command(f"solve run --out solved {change}") == command("verify solved") == 0
-    certify(f"--limit 5 {change}", "fresh")
+    certify(f"--limit 5 --n 20000 {change}", "fresh")
     assert_same_tables("solved", "fresh")
     assert radii("solved") != radii("run")
 
@@ -57,7 +57,7 @@ def test_solving_again_adds_the_inputs_that_the_run_has_gained_and_their_gradien
 
 
 def test_a_run_that_stopped_early_keeps_its_schedule():
-    certify("--limit 8 --radii 0.1 --n 4000")
+    certify("--limit 8 --radii 0.1 --n 4000 --order 0 --classifiers member0 logits")
     assert command("solve run --out solved --alpha 0.05") == 0
     schedule, kept = (json.loads(Path(f, "run.json").read_text())["schedule"] for f in ("run", "solved"))
     assert kept == schedule and any(int(row["samples"]) < 4000 for row in table("solved"))
@@ -78,6 +78,7 @@ def test_a_target_that_was_decided_for_another_alpha_is_marked_as_a_lower_bound(
     assert not marked("report run --radii 0.1")
     assert marked("solve run --out strict --alpha 0.00001")
     assert marked("report strict --radii 0.1")
+    assert marked("solve run --out other --one-sided")
     assert not marked("solve strict --out back --alpha 0.001")
 
 
@@ -93,7 +94,7 @@ def test_a_forecast_is_marked_as_one_stores_nothing_and_meets_the_run_at_its_own
 
 
 def test_the_forecasts_curves_are_the_runs_at_its_own_n_and_cohens_at_another(monkeypatch):
-    certify("--limit 6 --classifiers member0 --threats l1")
+    certify("--limit 6 --classifiers member0 --threats l1 --one-sided --shares fixed")
     drawn, as_files = {}, forecast_plot.as_files
     monkeypatch.setattr(forecast_plot, "as_files", lambda each: drawn.update(each) or as_files(drawn.items()))
     assert command("solve run --what-if 400 40000 --plots figures") == 0
@@ -121,7 +122,6 @@ def test_the_forecasts_curves_are_the_runs_at_its_own_n_and_cohens_at_another(mo
         ("run --out new --alpha 1", "alpha"),
         ("run --out new --alpha 1e-200", "smallest n"),
         ("run --out new --order 1", "order 0 only"),
-        ("run --out new --two-sided", "stopped early"),
         ("run --out other", "alpha=0.01 and not 0.001"),
     ],
 )

@@ -127,7 +127,7 @@ def test_a_radius_raised_by_a_thousandth_fails_though_its_checksum_fits(capsys, 
 @pytest.mark.parametrize(("to_top", "to_rival"), [(1, -1), (-1, 1), (1, 0), (0, -(10**6))])
 def test_an_edited_count_fails_though_its_checksum_fits(capsys, to_top, to_rival):
     records = stored()
-    record = next(r for r in records if r["radius"][1][0] > 0 and len(r["counts"][1][0]) > 1)
+    record = next(r for r in records if r["radius_zeroth"][1] > 0 and len(r["counts"][1][0]) > 1)
     voted, votes = record["counts"][1]
     top = voted.index(record["top"][1])
     votes[top] += to_top
@@ -143,7 +143,7 @@ def test_an_edited_prediction_fails_though_its_checksum_fits(capsys):
 
 @pytest.mark.parametrize(("size", "entry"), [(3, 0), (3, 1), (3, 2), (4, 0), (4, 1), (4, 2), (4, 3)])
 def test_an_edited_slab_or_multiplier_fails_though_its_checksum_fits(capsys, size, entry):
-    assert command("solve run --out first --order 1") == 0
+    assert command("solve run --out first --order 1 --one-sided") == 0
     shutil.rmtree("run")
     Path("first").rename("run")
     records = stored()

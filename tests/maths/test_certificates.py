@@ -54,11 +54,19 @@ def test_order_0_is_cohens_formula():
         assert (found.numpy() <= expected).all()
 
 
-@pytest.mark.parametrize(("order", "share"), [(0, 1 / 2), (1, 3 / 8)])
-def test_the_two_sided_radius_is_cohens_theorem_with_its_share_of_alpha(order, share):
-    result, counts = five_classes(order=order, two_sided=True)
+@pytest.mark.parametrize(
+    ("settings", "share", "rivals_share"),
+    [
+        ({"order": 0, "two_sided": True}, 3 / 4, 1 / 4),
+        ({}, 1 / 2, 1 / 4),
+        ({"order": 0, "two_sided": True, "shares": "fixed"}, 1 / 2, 1 / 2),
+        ({"shares": "fixed"}, 3 / 8, 3 / 8),
+    ],
+)
+def test_the_two_sided_radius_is_cohens_theorem_with_its_share_of_alpha(settings, share, rivals_share):
+    result, counts = five_classes(**settings)
     top = stats.beta.ppf(0.001 * share, counts[:, 0], 5000 - counts[:, 0] + 1)
-    rival = stats.beta.isf(0.001 * share, counts[:, 1] + 1, 5000 - counts[:, 1])
+    rival = stats.beta.isf(0.001 * rivals_share, counts[:, 1] + 1, 5000 - counts[:, 1])
     expected = SIGMA * np.maximum(stats.norm.ppf(top) - stats.norm.ppf(rival), 0) / 2
     assert result.prediction.tolist() == [0, 1, 2, 4, -1]
     assert result.radius["l2"].numpy()[[0, 1, 4]] == pytest.approx(expected[[0, 1, 4]], rel=1e-9)

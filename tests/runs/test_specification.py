@@ -23,8 +23,8 @@ from tests.runs.tiny import SOURCES, assert_same_tables, certify, command, conte
 
 pytestmark = pytest.mark.usefixtures("study")
 
-FREE = {"member_names", "out", "skip", "limit", "shard", "batch_size", "form", "compile"}
-FREE |= {"labels", "denoiser", "layout"}  # what they load is compared instead
+FREE = {"out", "skip", "limit", "shard", "batch_size", "form", "compile"}
+FREE |= {"labels", "denoiser", "layout", "deviations"}  # what they load is compared instead
 FREE |= {"member_names"}  # they only label the tables
 SCALED = """
 import torch

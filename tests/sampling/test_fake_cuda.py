@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch._dynamo  # fake tensors import it, which fails once the generator is replaced
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from certens.certification.job import Job
@@ -61,7 +61,8 @@ def a_round(engine, inputs=2, n=300, order=2, noises=GAUSSIAN, panel=None):
     balls = resolve(["l1:red", Threat("l2", basis=np.ones((1, 192)))], (3, 8, 8))
     features = Features.spanning(list(balls.values())[3:], 192) if order == 2 else None
     sampler = Sampler(engine, panel or engine.panel, Plan(noises, 0, 4, (n,), order > 0, features), keep=None)
-    active = sampler._admit([], enumerate(torch.zeros(inputs, 3, 8, 8)))
+    with unset_fake_temporarily():  # the inputs come from the host
+        active = sampler._admit([], enumerate(torch.zeros(inputs, 3, 8, 8)))
     for each in active[:-1]:
         each.stage = 1
     samples, total = sampler._lay_out(active)

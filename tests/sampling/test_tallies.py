@@ -121,7 +121,7 @@ def test_an_input_gets_the_same_tally_whatever_the_batch_and_its_neighbours():
     together, _ = sample(members, inputs, 3000, batch_size=4096)
     others, _ = sample(members, torch.cat([inputs[:2] + 1, inputs[2:3]]), 3000, batch_size=100)
     assert together[2].counts.tolist() == others[2].counts.tolist()
-    np.testing.assert_allclose(together[2].sums, others[2].sums, atol=1e-2)
+    np.testing.assert_allclose(together[2].miss_sums, others[2].miss_sums, atol=1e-2)
 
 
 def test_small_jobs_share_batches():
@@ -139,7 +139,7 @@ def test_each_of_many_inputs_in_one_batch_gets_its_own_sums():
     for tally, own, clean in zip(tallies, noisy, x, strict=True):
         missed = (own - clean) / 0.5 * (linear(0)(own).argmax(1) != tally.top[0])[:, None]
         np.testing.assert_allclose(
-            tally.sums[:, 0], [missed[:5].sum(0).numpy(), missed[5:].sum(0).numpy()], atol=1e-4
+            tally.miss_sums[0], [missed[:5].sum(0).numpy(), missed[5:].sum(0).numpy()], atol=1e-4
         )
         np.testing.assert_allclose(np.triu(tally.moments[0]), (missed.T @ missed).triu(), atol=1e-4)
 
