@@ -8,3 +8,8 @@ class InputError(ValueError):
 def first_line(error: BaseException) -> str:
     """What another library's error says, for a message of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def counted(number: int, noun: str) -> str:
+    """As in "1 input" and "2,000 inputs"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -16,7 +16,7 @@ LAYERS = [
     "data",
     "engine",
 ]
-LAYERS += ["sampling", "certification", "runs", "training", "reports", "api", "cli", "__main__"]
+LAYERS += ["sampling", "certification", "runs", "cluster", "training", "reports", "api", "cli", "__main__"]
 
 
 def test_imports_point_downwards():

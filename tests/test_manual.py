@@ -23,7 +23,7 @@ def blocks(page, language, before=""):
 
 
 def examples(page):
-    return blocks(page, "python", before=r"(?<!<!-- not run -->\n)")
+    return blocks(page, "python", before=r"(?<!<!-- not run -->\n)(?<!<!-- downloads -->\n)")
 
 
 def commands(script):
@@ -59,7 +59,18 @@ def scratch(tmp_path, monkeypatch):
 def test_the_python_examples_run(page):
     namespace = {"__name__": "__main__"}
     for example in examples(page):
+        if page.stem == "recipes":  # each is a whole program
+            namespace = {"__name__": "__main__"}
         exec(compile(example, page.name, "exec"), namespace)
+
+
+def test_the_recipe_that_downloads_its_models_runs(on_hub):
+    pytest.importorskip("timm"), pytest.importorskip("diffusers")
+    on_hub("timm/resnet18.a1_in1k"), on_hub("google/ddpm-cifar10-32")
+    (example,) = blocks(ROOT / "docs/recipes.md", "python", before="<!-- downloads -->\n")
+    namespace = {}
+    exec(example, namespace)
+    assert namespace["result"].samples.tolist() == [12]
 
 
 class Parsed(Exception):

@@ -14,10 +14,10 @@ from certens import targets
 from certens.api import keywords
 from certens.api.given import Given, receive
 from certens.api.result import Result, assemble
-from certens.api.solved import Solved
+from certens.api.solved import Packed, Solved
 from certens.certification import layout
 from certens.certification.inputs import Models, as_members
-from certens.certification.job import Job
+from certens.certification.job import Job, Outcome
 from certens.certification.methods import choose_order
 from certens.certification.noises import choose_noises
 from certens.certification.smoothing import Answers, Smoothing, check_predictable
@@ -173,12 +173,14 @@ def _certify_in_memory(given: Given, settings: RunSettings, progress: bool) -> R
         loaded.dataset.check_classes(job.classes)
     if progress:
         job.suggest_targets(len(loaded.indices))
-    outcomes = job.outcomes(
-        loaded.inputs, loaded.indices, labels=labels, gradients=settings.keep_gradients, progress=progress
-    )
-    if given.last_shape:
-        outcomes = list(map(layout.gradient_channels_last, outcomes))
-    solved = Solved.of(outcomes, labels, job.method, job.precision)
+    packed: list[Packed] = []
+
+    def keep(outcome: Outcome) -> None:
+        packed.append(Packed.of(layout.gradient_channels_last(outcome) if given.last_shape else outcome))
+
+    options: dict[str, Any] = {"labels": labels, "gradients": settings.keep_gradients, "progress": progress}
+    job.certify(loaded.inputs, loaded.indices, keep, lambda fault: packed.clear(), **options)
+    solved = Solved.of(packed, labels, job.method, job.precision)
     decided = targets.by_threat(settings.radii, job.noises[0].norm)
     solved = replace(solved, decided_radii=decided, member_names=settings.member_names)
     return assemble(solved, job.seed, job.refusals)

@@ -1,8 +1,9 @@
 """What a certification gives back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,15 @@ import torch
 from torch import Tensor
 
 from certens.api.solved import Solved
-from certens.errors import InputError
+from certens.errors import InputError, counted
 from certens.maths.bounds import Bounds, bounds
 from certens.maths.comparison import diagnoses, radius_comparisons
 from certens.maths.method import Method
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
+from certens.maths.normal import Floats, Integers
 from certens.maths.proofs import ABSTAIN
 from certens.maths.regimes import Diagnosis, Labels, MemberVotes
-from certens.maths.tally import extrapolate
+from certens.maths.tally import extrapolate, joined
 from certens.maths.threats import Threat
 
 _NO_LABELS = "This result has no labels. Certify (inputs, labels), or a labelled data set."
@@ -37,7 +38,6 @@ class Certified:
     radius: dict[str, Tensor]  # by threat, in the units of the input; 0 where it abstains
     radius_zeroth: Tensor  # for comparison: from the top class's votes and all of α, in the noise's norm
     samples: Tensor  # this classifier's; the pilot is not counted
-    counts: Tensor  # (inputs, classes)
     probability: Tensor  # y⁰: the estimated probability of the class that the pilot chose
     probability_lower: Tensor
     gradient: Tensor | None  # y¹: the estimated gradient of that probability, shaped like the inputs
@@ -48,6 +48,12 @@ class Certified:
     alpha: float  # 0 under split-exact
     _own_threat: str
     _implied: dict[str, Tensor]  # the radii of the full norms that were not asked for
+    _counts: Callable[[], Integers]
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """(inputs, classes): the votes."""
+        return torch.from_numpy(self._counts())
 
     @property
     def correct(self) -> Tensor | None:
@@ -87,7 +93,7 @@ class Certified:
     def _facts(self) -> list[str]:
         count, abstained = len(self.prediction), int((self.prediction == ABSTAIN).sum())
         facts = [
-            f"{self.name} on {count:,} input{'s' * (count != 1)}",
+            f"{self.name} on {counted(count, 'input')}",
             f"σ={self.sigma:g}" if self.noise == "gaussian" else f"{self.noise} noise of σ={self.sigma:g}",
             f"α={self.alpha:g}",
         ]
@@ -156,7 +162,7 @@ class Result(Certified):
     def _facts(self) -> list[str]:
         facts = super()._facts()
         if others := len(self.classifiers) - 1:
-            facts.append(f"{others} more classifier{'s' * (others != 1)}")
+            facts.append(counted(others, "more classifier"))
         if self.solved.shortfall:
             facts.append("incomplete")
         return facts if self.folder is None else [*facts, f"in {self.folder}"]
@@ -167,9 +173,8 @@ class Result(Certified):
 
 
 def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Path | None = None) -> Result:
-    summary, found, method = solved.summary, solved.certificates, solved.method
-    panel, probability = method.panel, 1 - summary.misses / summary.samples
-    known = None if method.is_exact else bounds(summary, method)
+    found, method, panel = solved.certificates, solved.method, solved.method.panel
+    samples, probability, known, diagnosis = _from_the_counts(solved)
     lower = probability if known is None else _probability_lower(known, method)
     under = {k: (noise,) for noise, classifiers in method.groups for k in classifiers}
     tensor = torch.from_numpy
@@ -184,8 +189,7 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             prediction=tensor(found.prediction[:, k].copy()),
             radius=radii(k, wanted=True),
             radius_zeroth=tensor(found.zeroth[:, k].copy()),
-            samples=tensor(summary.samples[:, k].copy()),
-            counts=tensor(summary.counts[:, k]),
+            samples=tensor(samples[:, k].copy()),
             probability=tensor(probability[:, k]),
             probability_lower=tensor(lower[:, k]),
             gradient=None if solved.gradient is None else tensor(solved.gradient[:, k]),
@@ -196,10 +200,10 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             alpha=0.0 if method.is_exact else method.alpha,
             _own_threat=under.get(k, method.noises)[0].norm,
             _implied=radii(k, wanted=False),
+            _counts=partial(solved.counts, k),
         )
         for k, name in enumerate(panel.names)
     }
-    diagnosis = diagnoses(summary, method)
     return Result(
         **vars(each[panel.main]),
         classifiers=each,
@@ -208,7 +212,7 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
         diagnosis=diagnosis,
         radius_comparison=radius_comparisons(found.radius, method),
         ensembles={name: each[name] for name in panel.ensembles},
-        index=tensor(summary.index),
+        index=tensor(solved.index),
         seed=seed,
         precision=solved.precision,
         form=", ".join(solved.forms),
@@ -216,6 +220,20 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
         folder=folder,
         solved=solved,
     )
+
+
+def _from_the_counts(solved: Solved) -> tuple[Integers, Floats, Bounds | None, dict[str, Diagnosis]]:
+    """The samples, the share of the pilot's class, the bounds unless votes are exact, and the diagnoses."""
+    samples, misses, known, found = [], [], [], []
+    for _, summary in solved.parts():
+        samples.append(summary.samples)
+        misses.append(summary.misses)
+        found.append(diagnoses(summary, solved.method))
+        if not solved.method.is_exact:
+            known.append(bounds(summary, solved.method))
+    total = np.concatenate(samples)
+    diagnosis = {name: joined([part[name] for part in found]) for name in found[0]}
+    return total, 1 - np.concatenate(misses) / total, joined(known) if known else None, diagnosis
 
 
 def _probability_lower(known: Bounds, method: Method) -> Floats:

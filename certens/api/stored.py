@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certens.api.given import Given
 from certens.api.result import Result, assemble
-from certens.api.solved import Solved
+from certens.api.solved import Packed, Solved
 from certens.certification import layout
 from certens.certification.job import Outcome
 from certens.errors import InputError
@@ -53,7 +53,7 @@ def predict(given: Given, settings: PredictSettings, progress: bool) -> Tensor:
 def _result(
     run: Run, requests: Sequence[range], skip: Container[int] = (), *, channels_last: bool = False
 ) -> Result:
-    spec, outcomes = run.spec, []
+    spec, packed = run.spec, []
     labels: dict[int, int] = {}
     for part in run.records(skip):
         paths = map(run.gradient_path, part.summary.index) if spec.settings.keep_gradients else ()
@@ -61,13 +61,13 @@ def _result(
         outcome = Outcome(
             part.summary, part.certificates, np.stack(kept) if kept else None, part.heads[0].forms or ()
         )
-        outcomes.append(layout.gradient_channels_last(outcome) if channels_last else outcome)
+        packed.append(Packed.of(layout.gradient_channels_last(outcome) if channels_last else outcome))
         labels |= {head.idx: head.label for head in part.heads}
     seed, precision = spec.settings.seed, spec.settings.precision
     assert seed is not None and precision  # a specification has made every choice
     coverage = Coverage(set(labels), requests)
     solved = replace(
-        Solved.of(outcomes, labels, spec.method, precision),
+        Solved.of(packed, labels, spec.method, precision),
         decided_radii=spec.decided_radii,
         member_names=names.read(run.folder),
         shortfall="" if coverage.is_complete else str(coverage),

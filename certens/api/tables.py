@@ -1,6 +1,7 @@
 """A result as the tables of a run, and as its report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +13,7 @@ from certens.errors import InputError
 from certens.reports.short import About, short_table
 from certens.runs.lines import Head
 from certens.runs.records import Records
-from certens.runs.tables import Tables, of_records
+from certens.runs.tables import Tables, join, of_records
 
 
 def short(
@@ -50,9 +51,13 @@ def _about(solved: Solved) -> About:
 
 
 def _tables(solved: Solved) -> Tables:
-    index = solved.summary.index
-    labels = np.zeros_like(index) if solved.labels is None else solved.labels
-    heads = [
-        Head(idx, label, seconds=0.0) for idx, label in zip(index.tolist(), labels.tolist(), strict=True)
-    ]
-    return of_records(Records(heads, solved.summary, solved.certificates), solved.method)
+    labels = np.zeros_like(solved.index) if solved.labels is None else solved.labels
+    found, parts = solved.certificates, []
+    for rows, summary in solved.parts():
+        pairs = zip(summary.index.tolist(), labels[rows].tolist(), strict=True)
+        heads = [Head(idx, label, seconds=0.0) for idx, label in pairs]
+        own = replace(
+            found, prediction=found.prediction[rows], zeroth=found.zeroth[rows], radius=found.radius[rows]
+        )
+        parts.append(of_records(Records(heads, summary, own), solved.method))
+    return join(parts)

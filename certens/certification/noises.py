@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from certens.engine.copies import unwrapped
-from certens.errors import InputError
+from certens.errors import InputError, counted
 from certens.maths import noises
 from certens.maths.noises import Noise, SplitExact
 from certens.maths.normal import Floats
@@ -30,8 +30,8 @@ def choose_noises(
     for what, given in (("noise", names), ("sigma", sizes)):
         if len(given) not in (1, count):
             raise InputError(
-                f"A list gives each member its own {what}, but there are {len(given)} for {count} "
-                f"member{'s' * (count > 1)}.\nFor a deviation for each coordinate or channel, give a tensor."
+                f"A list gives each member its own {what}, but there are {len(given)} for "
+                f"{counted(count, 'member')}.\nFor a deviation for each coordinate or channel, give a tensor."
             )
     found = []
     for j in range(max(len(names), len(sizes))):

@@ -25,18 +25,18 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _status(folder: Path) -> None:
+    from certens.cluster.progress import progress
     from certens.runs import tables
     from certens.runs.coverage import first_few
-    from certens.runs.progress import progress
 
     found = progress(folder)
     missing, total = found.missing, found.done + len(found.missing)
     print(f"done       {found.done:,} of {total:,} inputs")
-    print(f"missing    {len(missing):,}" + f": idx {first_few(missing)}" * bool(missing))
+    print(f"missing    {len(missing):,}" + (f": idx {first_few(missing)}" if missing else ""))
     if found.jobs:
         states = Counter(job.state.lower() for job in found.jobs)
         unqueued = len(set(missing).difference(*(job.inputs for job in found.jobs)))
-        rest = f"; {unqueued:,} inputs have no job, so submit again" * bool(unqueued)
+        rest = f"; {unqueued:,} inputs have no job, so submit again" if unqueued else ""
         print(f"jobs       {', '.join(f'{count} {state}' for state, count in states.items())}{rest}")
     print(f"time left  {_time_left(len(missing), found.seconds_each, found.working)}")
     if not (run := found.run):

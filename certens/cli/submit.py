@@ -5,16 +5,18 @@ from certens.cli.certify import check_later_runs
 from certens.cli.flags import parse_sweep
 from certens.cli.output import show
 from certens.console import note
+from certens.errors import counted
 from certens.runs import names
 from certens.runs.settings import ClusterSettings
 
 if TYPE_CHECKING:
-    from certens.runs.slurm import Queued
+    from certens.cluster.slurm import Queued
 
 
 def main(arguments: Sequence[str]) -> int:
     out, runs = parse_sweep(ClusterSettings, "submit", arguments)
-    from certens.runs import slurm, tables
+    from certens.cluster import slurm
+    from certens.runs import tables
     from certens.runs.store import Run
 
     check_later_runs(runs)
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _submit(settings: ClusterSettings) -> "Queued":
-    from certens.runs import slurm
+    from certens.cluster import slurm
 
     queued = slurm.submit(settings)
     if settings.member_names:
@@ -48,7 +50,7 @@ def _submit(settings: ClusterSettings) -> "Queued":
         note(f"Jobs that are still queued or running keep their inputs: {len(queued.earlier)} of them.")
     if queued.new:
         inputs, array = sum(len(job.inputs) for job in queued.new), queued.new[0].id.partition("_")[0]
-        jobs = f"{len(queued.new)} job{'s' * (len(queued.new) > 1)}"
+        jobs = counted(len(queued.new), "job")
         note(f"Queued {inputs:,} inputs in {jobs}, numbered {array}. Logs go to {queued.folder / 'slurm'}.")
     if not queued.new and not queued.earlier:
         note(f"Every input of {settings.out} is done, so nothing was queued.")

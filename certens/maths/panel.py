@@ -35,7 +35,11 @@ class Panel:
             raise InputError(
                 f"consensus={consensus} must be at least 1, and under the number of members, {len(weights)}."
             )
-        known = member_names(len(weights)) + ENSEMBLES * (len(weights) > 1) + ("consensus",) * bool(consensus)
+        known = member_names(len(weights))
+        if len(weights) > 1:
+            known += ENSEMBLES
+        if consensus:
+            known += ("consensus",)
         if chosen is not None and (not chosen or not set(chosen) <= set(known)):
             raise InputError(f"Cannot certify {list(chosen)}. The classifiers here are {', '.join(known)}.")
         return Panel(tuple(name for name in known if name in (chosen or known)), tuple(weights), consensus)

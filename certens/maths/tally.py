@@ -1,14 +1,16 @@
 """The seam between sampling and solving: one input's counts and sums, and the few numbers kept of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certens.maths.normal import Floats, Integers
 from certens.maths.threats import Subspace
+
+T = TypeVar("T")
 
 ESTIMATORS = ("adaptive", "subgaussian")
 STATISTICS = ("X·Y", "‖X‖₂", "‖Z‖∞", "‖Z‖₁")  # a ray along v has −Z·v, with its sign, in the third place
@@ -71,11 +73,6 @@ class Summary:
     def __getitem__(self, rows: Integers) -> "Summary":
         return Summary(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
 
-    @staticmethod
-    def join(parts: Sequence["Summary"]) -> "Summary":
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(Summary))
-        return Summary(*(None if column[0] is None else np.concatenate(column) for column in columns))  # type: ignore[arg-type]
-
 
 @dataclass(frozen=True)
 class Features:
@@ -104,6 +101,14 @@ class Features:
                 of_space[space] = len(coordinates) + len(basis) + np.arange(len(space.basis))
                 basis = np.concatenate([basis, space.basis])
         return Features(coordinates, basis, of_space)
+
+
+def joined(parts: Sequence[T]) -> T:
+    """Dataclasses of arrays with a row for each input, such as summaries, as one."""
+    columns = {name: [getattr(part, name) for part in parts] for name in vars(parts[0])}
+    return type(parts[0])(
+        **{name: None if own[0] is None else np.concatenate(own) for name, own in columns.items()}
+    )
 
 
 def centre(pilot_rate: Floats, estimator: str) -> Floats:

@@ -87,7 +87,7 @@ def write(run: Run) -> Tables:
 def are_whole(run: Run, inputs: int) -> bool:
     """Whether both files have the rows of just this many inputs."""
     panel = run.spec.panel
-    each = len(panel.names), len(panel.ensembles) * panel.has_every_member
+    each = len(panel.names), len(panel.ensembles) if panel.has_every_member else 0
     paths = [run.folder / name for name in TABLES]
     return all(
         path.exists() and len(path.read_bytes().splitlines()) == 1 + inputs * count

@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import certens
+from certens.api import solved
 from certens.models import CifarResNet, Classifier, Normalization
 
 IMAGES = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -298,3 +300,18 @@ def test_a_centre_only_copy_of_a_checkpoint_gets_the_same_certificates(shared, t
     for found in (alone, *together.classifiers.values()):
         assert torch.equal(found.counts, together.members[0].counts)
         torch.testing.assert_close(found.radius, together.members[0].radius, atol=1e-6, rtol=0)
+
+
+def test_a_result_holds_only_the_classes_that_got_votes(monkeypatch):
+    torch.manual_seed(0)
+    members, x = [torch.nn.Linear(2, 21_841) for _ in range(2)], torch.randn(9, 2)
+    whole = certens.certify(members, x, 0.1, n=100, seed=0, labels=[0] * 9)
+    monkeypatch.setattr(solved, "_COUNTS_AT_ONCE", 4 * 6 * 21_841)
+    in_parts = certens.certify(members, x, 0.1, n=100, seed=0, labels=[0] * 9)
+    assert len(pickle.dumps(in_parts)) < 9 * 10_000
+    assert in_parts.table(all=True) == whole.table(all=True)
+    assert in_parts.probability_lower.equal(whole.probability_lower)
+    for each in in_parts.classifiers.values():
+        assert each.counts.shape == (9, 21_841) and each.counts.sum(1).tolist() == [100] * 9
+        certified = each.prediction >= 0
+        assert each.counts.argmax(1)[certified].equal(each.prediction[certified])

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import certens
+from certens.cluster.progress import Follower
 from certens.runs import runner, tables
 from certens.runs.predictions import Predictions
-from certens.runs.progress import Follower
 from tests.runs.tiny import (
     ONE_BY_ONE,
     SOURCES,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from certens.runs import submissions
+from certens.cluster import submissions
+from certens.cluster.task import Task
 from certens.runs.settings import ClusterSettings, RunSettings, minutes
-from certens.runs.task import Task
 from tests.runs.tiny import (
     ONE_BY_ONE,
     ROOT,

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import certens
+from certens.cluster.progress import Follower
 from certens.runs import tables
-from certens.runs.progress import Follower
 from certens.runs.store import Run, Withdrawal
 from tests.runs.faults import FAULT
 from tests.runs.faults import faulty as faulty

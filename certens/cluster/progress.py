@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from certens.cluster.submissions import QueuedJob, live_jobs
 from certens.runs.store import Run, Withdrawal
-from certens.runs.submissions import QueuedJob, live_jobs
 
 _QUIET_SECONDS = 60  # or three inputs' time: a process that has saved nothing for longer is taken for dead
 

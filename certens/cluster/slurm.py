@@ -15,15 +15,15 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError
 
+from certens.cluster.progress import Follower
+from certens.cluster.submissions import QueuedJob, Submission, ask, known_jobs, live_jobs, log_path
+from certens.cluster.task import Task
 from certens.console import progress_bar
 from certens.errors import InputError
-from certens.runs.progress import Follower
 from certens.runs.runner import rehearse
 from certens.runs.settings import ClusterSettings, RunSettings, minutes
 from certens.runs.specification import check_settings
 from certens.runs.store import Run
-from certens.runs.submissions import QueuedJob, Submission, ask, known_jobs, live_jobs, log_path
-from certens.runs.task import Task
 from certens.storage.specification import as_stored, from_stored
 
 _USUAL_MINUTES = 240

@@ -1,0 +1,1 @@
+"""A run as Slurm jobs: queueing them, and following them."""
