@@ -79,7 +79,10 @@ def make(inputs, voted, done):
         counts = np.zeros((*shape, CLASSES), np.int64)
         classes = (labels[index, None, None] + 7 * np.arange(voted)) % CLASSES
         np.put_along_axis(counts, classes, random.multinomial(SAMPLES - voted, shares) + 1, -1)
-        member_misses = SAMPLES - counts[:, :MEMBERS].max(-1)
+        member_misses = (
+            SAMPLES
+            - np.take_along_axis(counts[:, :MEMBERS], counts[:, -1:].argmax(-1)[..., None], -1)[..., 0]
+        )
         return Summary(index, counts.argmax(-1), top, counts, statistics(top), member_misses=member_misses)
 
     def statistics(top: np.ndarray) -> np.ndarray:

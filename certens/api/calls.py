@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -119,15 +120,24 @@ def _settings(kind: type[S], members: list[nn.Module], out: Any, given: dict[str
     if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise InputError(f"out is a path to write to, not {out!r}.")
     names = [type(member).__name__ for member in members]
-    if isinstance(given.get("noise"), list | tuple):
+    if isinstance(given.get("noise"), list | tuple) and given.get("member_noise") is None:
         given["member_noise"] = given.pop("noise")
-    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **_sizes(sigma) | given)
+    for name, value in _sizes(sigma).items():
+        if given.get(name) is not None:
+            raise InputError(f"sigma and {name} say the same thing. Give only one of them.")
+        given[name] = value
+    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **given)
 
 
 def _sizes(sigma: Any) -> dict[str, Any]:
     """The setting that this `sigma` stands for."""
     if sigma is None:
         return {}
+    for each in sigma if isinstance(sigma, list | tuple) else [sigma]:
+        if not (isinstance(each, Real | list | tuple) or hasattr(each, "shape")):
+            raise InputError(
+                f"sigma is a number, a tensor, or a list with one for each member, not {sigma!r}."
+            )
     if not isinstance(sigma, list | tuple):
         return {"deviations": [sigma]} if np.ndim(sigma) else {"sigma": float(sigma)}
     if any(map(np.ndim, sigma)):

@@ -45,7 +45,10 @@ def checked(function: str, given: Mapping[str, Any], known: Sequence[str]) -> di
             guesses = get_close_matches(name, known, 1)
             advice = f"Did you mean {guesses[0]!r}?" if guesses else f"See help(certens.{function})."
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}. {advice}")
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in given.items()}
+    plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in given.items()}
+    if hasattr(given.get("deviations"), "tolist"):  # one array for all members, and not a row for each
+        plain["deviations"] = [given["deviations"]]
+    return plain
 
 
 def _described(field: Field[Any]) -> str:

@@ -198,7 +198,7 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             noise=" and ".join(dict.fromkeys(noise.name for noise in under.get(k, method.noises))),
             sigma=max(noise.sigma for noise in under.get(k, method.noises)),
             alpha=0.0 if method.is_exact else method.alpha,
-            _own_threat=under.get(k, method.noises)[0].norm,
+            _own_threat=method.noises[0].norm,
             _implied=radii(k, wanted=False),
             _counts=partial(solved.counts, k),
         )

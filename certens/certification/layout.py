@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from certens.certification.job import Outcome
+from certens.certification.noises import read_deviations
 from certens.maths.regimes import as_floats
 from certens.maths.threats import Threat
 
@@ -18,9 +19,10 @@ def threats_channels_first(threats: Sequence[str | Threat], shape: Sequence[int]
 
 
 def deviations_channels_first(deviations: Any, shape: Sequence[int]) -> Any:
+    values = read_deviations(deviations)
     with suppress(ValueError):
-        return np.moveaxis(np.broadcast_to(as_floats(deviations), shape), -1, 0)
-    return deviations
+        return np.moveaxis(np.broadcast_to(values, (1, *shape))[0], -1, 0)
+    return values
 
 
 def gradient_channels_last(outcome: Outcome) -> Outcome:

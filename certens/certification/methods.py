@@ -15,8 +15,6 @@ from certens.maths.stopping import Schedule
 from certens.maths.threats import NORMS, Ball, Subspace, Threat, resolve
 from certens.settings import Settings
 
-_DIGITS = Context(9, ROUND_FLOOR)  # of a stored scale, so that another machine finds the same
-
 
 def choose_order(settings: Settings, noises: Sequence[Noise]) -> int:
     """The gradient is estimated wherever it can pay. With targets in ℓ2 alone it costs more than it gives."""
@@ -32,6 +30,11 @@ def choose_balls(settings: Settings, noises: Sequence[Noise], shape: tuple[int, 
     given = [settings.threats] if isinstance(settings.threats, str | Threat) else list(settings.threats)
     names = {each.full_name if isinstance(each, Threat) else each for each in given}
     more = [name for name in _goal_threats(settings, noises[0].norm) if name not in (*names, noises[0].norm)]
+    if from_files := [name for name in more if "=" in name]:
+        raise InputError(
+            f"A target cannot read the file of {from_files[0]}.\n"
+            "Give that to --threats, and call it by the file's name in the target, as in l2:eyes=0.5."
+        )
     if isinstance(noises[0], SplitExact):
         more.append("l0")
     return resolve([*given, *more], shape)
@@ -42,7 +45,7 @@ def choose_method(
 ) -> tuple[Method, Goals | None]:
     first = noises[0]
     scales = tuple(tuple(noise.scale(*pair) for pair in balls.items()) for noise in noises)
-    if set(scales) == {tuple(ball.scale for ball in balls)}:
+    if first.norm == "l2" and set(scales) == {tuple(ball.scale for ball in balls)}:
         scales = ()
     method = Method(
         noises,
@@ -54,7 +57,7 @@ def choose_method(
         settings.shares or "pilot",
         Schedule.fixed(first.passes if isinstance(first, SplitExact) else settings.n),
         tuple(balls),
-        tuple(tuple(float(_DIGITS.create_decimal(repr(float(scale)))) for scale in own) for own in scales),
+        tuple(tuple(map(_rounded_down, own)) for own in scales),
     )
     goals = None
     if settings.stops_early and not method.is_exact:
@@ -62,6 +65,11 @@ def choose_method(
         method = replace(method, schedule=_schedule(method, goals))
     spending.check_can_certify(method)
     return method, goals
+
+
+def _rounded_down(scale: float) -> float:
+    """To digits that another machine finds too, even if it lands on the other side of a round number."""
+    return float(Context(9, ROUND_FLOOR).create_decimal(scale * (1 - 1e-12)))
 
 
 def _goal_threats(settings: Settings, own: str) -> list[str]:

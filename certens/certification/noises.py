@@ -22,11 +22,13 @@ def choose_noises(
 ) -> tuple[Noise, ...]:
     """One noise for all members, or one for each if they differ."""
     count = len(members)
-    names = settings.member_noise or [choose_name(settings.noise, members)]
+    names = [choose_name(settings.noise, members)] if settings.member_noise is None else settings.member_noise
     if settings.deviations is not None:
         sizes = [_deviations(each, shape) for each in settings.deviations]
+    elif settings.member_sigma is not None:
+        sizes = list(map(np.array, settings.member_sigma))
     else:
-        sizes = [np.array(each) for each in settings.member_sigma or [choose_sigma(settings.sigma, members)]]
+        sizes = [np.array(choose_sigma(settings.sigma, members))]
     for what, given in (("noise", names), ("sigma", sizes)):
         if len(given) not in (1, count):
             raise InputError(
@@ -68,6 +70,10 @@ def choose_name(asked: str | None, members: Sequence[nn.Module]) -> str:
     return recorded.pop() if recorded else "gaussian"
 
 
+def read_deviations(given: Any) -> Floats:
+    return read_array(str(given), "deviations") if isinstance(given, str | Path) else as_floats(given)
+
+
 def read_array(path: str, what: str) -> Floats:
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -83,7 +89,7 @@ def _recorded(name: str, members: Sequence[nn.Module]) -> set[Any]:
 
 
 def _deviations(given: Any, shape: tuple[int, ...]) -> Floats:
-    values = read_array(str(given), "deviations") if isinstance(given, str | Path) else as_floats(given)
+    values = read_deviations(given)
     if not ((values > 0) & (values < np.inf)).all():
         raise InputError("Every deviation must be positive and finite.")
     try:

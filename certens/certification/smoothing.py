@@ -17,6 +17,7 @@ from certens.engine.engine import Engine
 from certens.engine.faults import Caught
 from certens.engine.faults import Fault as Fault
 from certens.engine.forms import table
+from certens.engine.runner import DRAWS
 from certens.errors import InputError
 from certens.maths import binomial, exact
 from certens.maths.noises import SplitExact
@@ -62,6 +63,7 @@ class Smoothing:
         dtype, precision = _number_format(members, self._examples, settings.precision), settings.precision
         self._passes = self.noises[0].passes if isinstance(self.noises[0], SplitExact) else None
         if self._passes:
+            self.seed = 0  # nothing is drawn
             precision = _exact_precision(dtype, precision)
             if "mixture" in self.panel.names:
                 exact.whole_weights(weights)
@@ -145,12 +147,9 @@ class Smoothing:
     def _prepare(self, count: int, avoid: Sequence[Fault] = ()) -> None:
         samples = max(count * self._expected_samples(), 1)
         self._engine.prepare(self._request, self._examples, samples, avoid)
-        for member in (checker.member for checker in self._engine.runner.checkers):
-            if self._passes and member.reference.draws:
-                raise InputError(
-                    f"{member.reference.name} draws random numbers, so its passes prove nothing under "
-                    "split-exact.\nMake it deterministic, or use the noise split."
-                )
+        for j, checker in enumerate(self._engine.runner.checkers):
+            if self._passes and checker.member.reference.draws:
+                raise _not_exact(j)
 
     def _sample(
         self,
@@ -171,6 +170,8 @@ class Smoothing:
                 if fault is None:
                     break
                 withdraw(fault)
+                if self._passes and fault.reason == DRAWS:
+                    raise _not_exact(fault.member)
                 note(
                     f"An audit caught member{fault.member} in the form {fault.form}: {fault.reason}. "
                     "All that it ran in that form is withdrawn."
@@ -231,6 +232,13 @@ def _number_format(members: Sequence[nn.Module], examples: Tensor, precision: st
     """Of the inputs and the noise: float64 if the inputs, any weights or the precision have it."""
     types = {examples.dtype, *(weight.dtype for member in members for weight in member.parameters())}
     return torch.float64 if torch.float64 in types or precision == "float64" else torch.float32
+
+
+def _not_exact(member: int) -> InputError:
+    return InputError(
+        f"member{member} draws random numbers, so its passes prove nothing under split-exact.\n"
+        "Make it deterministic, or use the noise split."
+    )
 
 
 def _exact_precision(dtype: torch.dtype, asked: str | None) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from certens.engine import randomness
 from certens.engine.faults import Caught, Disagreement, Fault
 from certens.engine.forms.check import Checked, Checker
+from certens.maths.noises import SplitExact
 
 DRAWS = "the model draws random numbers on some samples"
 
@@ -68,7 +69,8 @@ class Runner:
         for j in members:
             checker, entry = self.checkers[j], self.entries[j]
             member = checker.member
-            may_draw = member.reference.draws or entry.form.name == "single"
+            is_alone = entry.form.name == "single" and not isinstance(member.noise, SplitExact)
+            may_draw = member.reference.draws or is_alone
             try:
                 before = None if may_draw else randomness.state(noisy.device)
                 if member.denoiser not in denoised:

@@ -96,7 +96,7 @@ class Method:
 
     @property
     def caps_needed(self) -> int:
-        return max(noise.caps_needed for noise in self.noises)
+        return min(max(noise.caps_needed for noise in self.noises), self.balls[0].dimension)
 
     @property
     def directed(self) -> list[int]:

@@ -19,7 +19,7 @@ from certens.certification.smoothing import Smoothing
 from certens.data.arrays import ArrayDataset
 from certens.engine.copies import unwrapped
 from certens.errors import InputError
-from certens.maths.noises import Noise
+from certens.maths.noises import Noise, SplitExact
 from certens.models import Classifier, at_noises, fingerprint
 from certens.runs.lines import Head
 from certens.runs.loading import Loaded
@@ -27,11 +27,13 @@ from certens.runs.probe import Scores, noisy_rows
 from certens.runs.settings import PredictSettings, RunSettings
 from certens.runs.specification import Models, PredictSpecification, RunSpecification, S, Specification
 from certens.runs.store import Store
+from certens.settings import Settings
 from certens.storage import write_once
 from certens.storage.specification import check_same, damaged
 
 _PROBE_IMAGES = 4
 _PROBE_ROWS = 8
+_NOT_FOR_EXACT = ("alpha", "n0", "radii", "tolerance", "drop_wrong")
 
 
 def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
@@ -53,7 +55,6 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
         tolerance = targets.as_stored(targets.by_threat(job.settings.tolerance, own), own)
         is_one_number = len(tolerance) == 1 and isinstance(tolerance[0], float)
         chosen |= {
-            "n": method.n,
             "order": method.order,
             "two_sided": method.two_sided,
             "shares": method.shares,
@@ -61,6 +62,9 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
             "tolerance": tolerance[0] if is_one_number else tolerance or None,
             "threats": [ball.name for ball in job.balls if ball.wanted],
         }
+    if isinstance(noise := job.noises[0], SplitExact):  # it uses none of these, so any values will do
+        unused = [name for name in _NOT_FOR_EXACT if hasattr(settings, name)]
+        chosen |= {name: getattr(Settings(), name) for name in unused} | {"seed": job.seed, "n": noise.passes}
     return replace(settings, **chosen)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths import exact
 from certens.maths.checking.radii import proven_radii, zeroth_radii
+from certens.maths.checking.summaries import contradictions
 from certens.maths.proofs import ABSTAIN
 from certens.runs import tables
 from certens.runs.coverage import Coverage
@@ -69,16 +69,7 @@ def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
 
 
 def _count_faults(part: Records, spec: RunSpecification) -> Iterator[str]:
-    summary, method, names = part.summary, spec.method, spec.panel.names
-    totals = summary.samples.astype(float)
-    if method.is_exact and "mixture" in names:  # it has several votes in a pass
-        totals = totals / np.where(
-            np.array(names) == "mixture", exact.whole_weights(spec.panel.weights).sum(), 1
-        )
-    wrong = (summary.counts < 0).any(-1) | ~np.isin(totals, method.schedule.looks)
-    wrong |= (summary.top < 0) | (summary.top >= spec.classes)
-    if summary.member_misses is not None:
-        wrong[:, method.mixture] |= (summary.member_misses < 0).any(-1)
+    wrong = contradictions(part.summary, spec.method)
     for i, k in np.argwhere(wrong):
         yield f"idx {part.summary.index[i]}, {spec.panel.names[k]}: its counts are no sample of this run"
 

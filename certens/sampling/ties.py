@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from certens.engine import randomness
 from certens.engine.audit import SLACK
-from certens.engine.runner import Runner
+from certens.engine.faults import Caught, Fault
+from certens.engine.runner import DRAWS, Runner
 from certens.maths.panel import Panel
 
 _ROUNDING = 64  # steps of the scores' number format
@@ -23,7 +25,11 @@ def settle_near_ties(scores: Tensor, members: list[int], noisy: Tensor, runner: 
         doubtful |= _overlap((weights * least).sum(0), (weights * most).sum(0))
     rows = (doubtful & scores.isfinite().all(-1).all(0)).nonzero()[:, 0]
     for j in members if len(rows) else ():
-        scores[j, rows] = runner.checkers[j].member.reference.alone(noisy[rows]).to(scores)
+        alone = runner.checkers[j].member.reference.alone
+        before = randomness.state(alone.device)
+        scores[j, rows] = alone(noisy[rows]).to(scores)
+        if randomness.state(alone.device) != before:
+            raise Caught(Fault(j, runner.forms[j], DRAWS))
 
 
 def _slack(scores: Tensor, runner: Runner, member: int) -> Tensor:

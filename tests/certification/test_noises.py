@@ -252,6 +252,11 @@ def test_predict_and_the_default_threat_follow_the_noise(noise):
         ({"sigma": torch.tensor([1.0, 0, 1, 1])}, "positive and finite"),
         ({"sigma": torch.arange(1.0, 5), "noise": "uniform"}, "Only Gaussian noise"),
         ({"member_sigma": [0.5, 1]}, "only one of them"),
+        ({"sigma": [1, 2], "member_sigma": [0.5, 1]}, "only one of them"),
+        ({"noise": ["split", "uniform"], "member_noise": ["split", "split"]}, "only one of them"),
+        ({"sigma": "file.npy"}, "a number, a tensor"),
+        ({"sigma": [1, None]}, "a number, a tensor"),
+        ({"noise": []}, "0 for 2 members"),
     ],
 )
 def test_a_setting_that_does_not_suit_the_noise_is_refused_with_its_cause(settings, cause):
@@ -264,3 +269,11 @@ def test_a_setting_that_does_not_suit_the_noise_is_refused_with_its_cause(settin
 def test_split_noise_refuses_inputs_that_it_would_clamp():
     with pytest.raises(InputError, match="would clamp"):
         certens.certify(beyond(1), torch.full((1, 4), -2.0), 1.0, noise="split", n=100)
+
+
+def test_one_tensor_of_deviations_is_for_the_coordinates_and_never_for_the_members():
+    members, x, deviations = [beyond(1), beyond(2)], torch.zeros(1, 2), torch.tensor([0.5, 1.0])
+    by_name, as_sigma = (
+        certens.certify(members, x, n=500, seed=0, **{k: deviations}) for k in ("deviations", "sigma")
+    )
+    assert by_name.name == "logits" and by_name.radius["linf"].equal(as_sigma.radius["linf"])

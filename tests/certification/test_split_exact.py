@@ -123,3 +123,19 @@ def test_a_model_that_draws_is_refused():
 
     with pytest.raises(InputError, match="draws random numbers"):
         certens.predict(Noisy(), torch.zeros(1, 2), 1.0, noise="split-exact")
+
+
+@pytest.mark.parametrize("form", [None, "single"])
+def test_so_is_one_that_draws_only_on_rare_samples(form):
+    class Rarely(nn.Module):
+        def forward(self, x):
+            scores = torch.cat([x, 1 - x], 1)
+            return scores + torch.randn_like(scores) if (x < 0.002).any() else scores
+
+    with pytest.raises(InputError, match="draws random numbers"):
+        certens.certify(Rarely(), torch.zeros(1, 1), 1.0, noise="split-exact", form=form)
+
+
+def test_one_coordinate_is_enough():
+    result = certens.certify(nn.Linear(1, 2), torch.zeros(2, 1), 0.1, noise="split-exact")
+    assert result.radius["l1"].equal(result.radius["linf"])

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import certens
-from certens.runs.lines import sealed
-from tests.runs.tiny import MEMBERS, assert_same_tables, command, stored, table
+from tests.runs.tiny import MEMBERS, assert_same_tables, command, rewrite, stored, table
 
 pytestmark = pytest.mark.usefixtures("study")
 
@@ -48,10 +47,8 @@ def test_verify_notices_a_larger_radius_for_every_classifier(name, capsys):
     certify(f"{NOISES[name]} --limit 2")
     records = stored()
     for record in records:
-        del record["crc"]
         record["radius"] = [[l2, 1.001 * l1 + 1e-6, *rest] for l2, l1, *rest in record["radius"]]
-    (path,) = Path("run/tallies").iterdir()
-    path.write_bytes(b"".join(map(sealed, records)))
+    rewrite(records)
     capsys.readouterr()
     assert command("verify run") == 1
     text = "".join(capsys.readouterr())
@@ -72,6 +69,26 @@ def test_a_run_never_goes_on_under_another_noise_or_method(first, second, cause,
     assert certify(f"{first} --limit 1") == 0
     assert certify(f"{second} --limit 2") == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "forged"),
+    [
+        ("members", "member_misses", lambda misses: [0, 0]),
+        ("split-exact", "caps", lambda caps: [[1 / 255] * len(own) for own in caps]),
+        ("split-exact", "counts", lambda counts: [*counts[:-1], [[0], [sum(counts[-1][1])]]]),
+    ],
+)
+def test_verify_notices_a_tally_that_contradicts_itself(name, field, forged, capsys):
+    certify(f"{NOISES[name]} --limit 4")
+    rewrite([record | {field: forged(record[field])} for record in stored()])
+    assert command("verify run") == 1
+    assert "mixture: its counts are no sample" in capsys.readouterr().out
+
+
+def test_split_exact_resumes_whatever_the_settings_that_it_does_not_use():
+    assert certify("--sigma 0.25 --noise split-exact --limit 1") == 0
+    assert certify("--sigma 0.25 --noise split-exact --limit 2 --seed 5 --alpha 0.1 --n 7 --radii 0.1") == 0
 
 
 def test_a_run_keeps_its_sides_and_shares():
