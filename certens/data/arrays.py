@@ -17,7 +17,7 @@ from certens.errors import InputError
 from certens.models.pickles import read_pickle
 
 _MAX_BYTES = 64 * 2**30
-_SIGNED_WITHIN = 13  # inputs
+_SIGNED_WITHIN = 13  # the first inputs, which are searched for negative values
 _ROUNDING = 1e-3
 _HOW = "Write it with numpy.savez(path, images=..., labels=...), or inputs=... for what is no image."
 _HOW_TORCH = "Save two tensors, with torch.save({'images': ..., 'labels': ...}, path)."
@@ -120,7 +120,7 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _channels_first(path: str, images: NDArray[Any], layout: object) -> NDArray[Any]:
+def _channels_first(name: str, images: NDArray[Any], layout: object) -> NDArray[Any]:
     """Signed values are no image's, so only a shape that is evidently an image's is then changed."""
     signed = images.dtype.kind == "f" and images[:_SIGNED_WITHIN].min() < -_ROUNDING
     if images.ndim == 3 and not signed:
@@ -139,7 +139,7 @@ def _channels_first(path: str, images: NDArray[Any], layout: object) -> NDArray[
         is_first, is_last = middle == last, first == middle
     if is_first == is_last:
         raise InputError(
-            f"The images in {path} have shape {images.shape}, so their channels could be first or last. "
+            f"The images in {name} have shape {images.shape}, so their channels could be first or last. "
             "Say which, by saving layout='NCHW' or layout='NHWC' beside them."
         )
     return images if is_first else images.transpose(0, 3, 1, 2)

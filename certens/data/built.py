@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,8 +19,6 @@ from certens.errors import InputError
 from certens.models import Preprocessing
 from certens.models.factories import Factory
 
-_SIZE_SAMPLE = 32
-
 
 class BuiltDataset(Dataset):
     """Tensors and arrays are taken as they are, and PIL images as a folder's would be.
@@ -29,7 +28,8 @@ class BuiltDataset(Dataset):
 
     def __init__(self, name: str, items: Indexed) -> None:
         self._items = items
-        self._digests, labels, sizes = [], [], []
+        self._digests = []
+        labels, sizes = [], []
         for index in range(items.count):
             x, label = self._item(name, index)
             self._digests.append(_digest(x))
@@ -42,7 +42,7 @@ class BuiltDataset(Dataset):
         first, _ = self._item(name, 0)
         self._treatment: decoding.Crop | Preprocessing | None = None
         if isinstance(first, Image.Image):
-            self._treatment = decoding.choose_crop(sizes[:: -(-len(sizes) // _SIZE_SAMPLE)])
+            self._treatment = decoding.choose_crop(sizes[:: math.ceil(len(sizes) / decoding.SIZE_SAMPLE)])
         elif len(set(sizes)) > 1:
             raise InputError(f"The inputs of {name} differ in shape. Resize, crop or pad them to one.")
         super().__init__(name, class_numbers(name, np.array(labels), items.count), ())

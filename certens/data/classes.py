@@ -46,7 +46,8 @@ def read_lines(path: Path, what: str) -> list[str]:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
-    return [name for line in text.splitlines() if (name := line.strip().strip(",;").strip())]
+    lines = (line.strip().strip(",;").strip() for line in text.splitlines())
+    return [line for line in lines if line]
 
 
 def labels_of(folders: Sequence[str], lines: Sequence[str], path: Path) -> list[int]:

@@ -34,6 +34,8 @@ _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG200
 _MAX_ASPECT = 32
 _MAX_SMALL = 128
 
+SIZE_SAMPLE = 32  # `choose_crop` needs the sizes of about this many images
+
 
 @dataclass(frozen=True)
 class Crop:

@@ -20,7 +20,6 @@ from certens.models import Preprocessing
 
 _THREADS = 4  # Pillow releases the interpreter's lock while it decodes and resizes
 _AHEAD = 64  # images: 10 MB of ImageNet crops
-_SIZE_SAMPLE = 32  # files
 _HASHED_BYTES = 128 * 2**20
 
 
@@ -49,17 +48,19 @@ class FolderDataset(Dataset):
         self._classes: int | None = len(names)
         if class_list is not None:
             lines = classes.read_class_list(class_list)
-            self._classes, labels = len(lines), classes.labels_of(names, lines, class_list)
+            self._classes = len(lines)
+            labels = classes.labels_of(names, lines, class_list)
             self._order = str(class_list)
         elif listing.label_file is not None and (numbers := as_numbers(names, listing.label_file)):
-            self._classes, labels = None, numbers
+            self._classes = None  # the numbers do not show how many there are
+            labels = numbers
             self._order = "its numbers"
         else:
             _check_order(root, names)
             labels = list(range(len(names)))
             self._order = "the order of their names"
 
-        sample = self._files[:: math.ceil(len(self._files) / _SIZE_SAMPLE)]
+        sample = self._files[:: math.ceil(len(self._files) / decoding.SIZE_SAMPLE)]
         crop = crop or decoding.choose_crop([decoding.size_of(root / file) for file in sample])
         self._treatment: decoding.Crop | Preprocessing = crop
         counts = [len(each) for each in listing.files.values()]
@@ -118,15 +119,12 @@ class FolderDataset(Dataset):
         """Every file's name and size, and the bytes of all files or, past 128 MiB, of an even sample."""
         if isinstance(self._treatment, Preprocessing):
             yield self._treatment.description.encode()
-        try:
+        with tree.reading():
             sizes = [os.path.getsize(os.path.join(self._root, file)) for file in self._files]
-            yield from (
-                os.fsencode(f"{file} {size}\n") for file, size in zip(self._files, sizes, strict=True)
-            )
+            for file, size in zip(self._files, sizes, strict=True):
+                yield os.fsencode(f"{file} {size}\n")
             for file in self._files[:: sum(sizes) // _HASHED_BYTES + 1]:
                 yield (self._root / file).read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _listing(root: Path, label_file: Path | None) -> _Listing:
@@ -136,7 +134,8 @@ def _listing(root: Path, label_file: Path | None) -> _Listing:
     for folder in folders:
         files[folder] = []
         for parent, name in sorted(tree.files(root, folder)):
-            file, usual = f"{parent}/{name}", name.lower().endswith(decoding.EXTENSIONS)
+            file = f"{parent}/{name}"
+            usual = name.lower().endswith(decoding.EXTENSIONS)
             if not tree.is_visible(file):
                 if usual:
                     hidden.append(file)
@@ -154,7 +153,9 @@ def _listing(root: Path, label_file: Path | None) -> _Listing:
             f"{root} has no images. They belong in a folder for each class: <class>/<image>.png."
         )
     is_flat = len(inside) == len(files.get("images", ()))
-    if label_file := label_file or (find_label_file(root) if is_flat else None):
+    if label_file is None and is_flat:
+        label_file = find_label_file(root)
+    if label_file is not None:
         return _by_label_file(label_file, loose + inside)
     if len(loose) > len(inside) or (is_flat and folders == ["images"]):
         raise InputError(
@@ -181,7 +182,7 @@ def _by_label_file(path: Path, images: list[str]) -> _Listing:
 
 
 def _some(files: list[str]) -> str:
-    return files[0] + (f" and {len(files) - 1} more" if files[1:] else "")
+    return files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
 
 
 def _check_order(root: Path, folders: list[str]) -> None:

@@ -43,10 +43,7 @@ class BatchDataset(ArrayDataset):
     def _content(self) -> Iterator[bytes]:
         """The bytes that a file of these inputs would give."""
         for index, x in enumerate(self._images):
-            is_bytes = str(x.dtype).endswith("uint8")
-            values = (
-                np.asarray(x.cpu() if is_bytes and isinstance(x, Tensor) else x) if is_bytes else _floats(x)
-            )
+            values = _as_in_a_file(x)
             if index == 0:
                 yield values.dtype.str.encode()
             yield values.tobytes()
@@ -65,8 +62,9 @@ class PairDataset(Dataset):
                 "An iterator can be read only once, and an audit or a resume reads inputs again. "
                 "Give the Dataset or the DataLoader itself."
             )
-        self._data, self.channels_last = data, False
-        found = pairs(data, longest=0, split=_optional_label)
+        self._data = data
+        self.channels_last = False
+        found = pairs(data, longest=0, unpack=_optional_label)
         self._indexed = found if isinstance(found, Indexed) else None
         count = self._indexed.count if self._indexed else self._count(most)
         if not count:
@@ -114,9 +112,11 @@ class PairDataset(Dataset):
 
     def _content(self) -> Iterator[bytes]:
         if self._indexed:
-            count, chosen = len(self), np.linspace(0, len(self) - 1, _HASHED).astype(int).tolist()
-        else:  # a stream's count depends on the limit
-            count, chosen = 0, list(range(min(len(self), _HASHED)))
+            count = len(self)
+            chosen = np.linspace(0, len(self) - 1, _HASHED).astype(int).tolist()
+        else:
+            count = 0  # a stream's count depends on the limit
+            chosen = list(range(min(len(self), _HASHED)))
         yield f"{count} {self.shape}\n".encode()
         for index, _ in zip(chosen, self.images(chosen), strict=True):
             yield self._digests[index]
@@ -179,5 +179,8 @@ def _as_input(index: int, x: Any) -> Tensor:
     return to_float(x).detach().to("cpu", copy=True).contiguous()
 
 
-def _floats(x: Any) -> NDArray[np.float32]:
+def _as_in_a_file(x: Any) -> NDArray[Any]:
+    """uint8 stays, and any other type becomes float32."""
+    if str(x.dtype).endswith("uint8"):
+        return np.asarray(x.cpu() if isinstance(x, Tensor) else x)
     return to_float(x).float().cpu().numpy()

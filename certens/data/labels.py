@@ -78,14 +78,7 @@ def _table(path: Path, lines: list[str], owners: dict[str, list[str]]) -> tuple[
             rows = [[cell.strip().strip("'") for cell in row] for row in reader]
         except csv.Error:
             continue
-        start = next(
-            (
-                n
-                for n, row in enumerate(rows)
-                if len(row) > 1 and any(_file_name([c], 0) in owners for c in row)
-            ),
-            None,
-        )
+        start = next((n for n, row in enumerate(rows) if _names_an_image(row, owners)), None)
         if start is None:
             continue
         width = max(map(len, rows))
@@ -101,10 +94,15 @@ def _table(path: Path, lines: list[str], owners: dict[str, list[str]]) -> tuple[
     raise InputError(f"{path} names none of the images, such as {next(iter(owners.values()))[0]}. {_HOW}")
 
 
+def _names_an_image(row: list[str], owners: dict[str, list[str]]) -> bool:
+    return len(row) > 1 and any(_file_name(row, column) in owners for column in range(len(row)))
+
+
 def _file_name(row: list[str], column: int) -> str:
     cell = row[column] if column < len(row) else ""
     return PureWindowsPath(cell).name if "/" in cell or "\\" in cell else cell
 
 
 def _pattern(name: str) -> str:
+    """What the names of one series share, such as val_7 and val_12."""
     return re.sub(r"\d+", "0", name)

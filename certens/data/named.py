@@ -49,8 +49,8 @@ def open_named(name: str, split: str) -> Dataset:
     except (RuntimeError, OSError, ValueError, EOFError) as error:
         raise InputError(f"{stored} is incomplete or damaged. Delete it, and it is fetched again.") from error
 
-    images, labels = np.asarray(data.data), np.asarray(data.targets if name in _BY_FLAG else data.labels)
-    dataset = from_arrays(name.lower(), images, labels)
+    labels = data.targets if name in _BY_FLAG else data.labels
+    dataset = from_arrays(name.lower(), np.asarray(data.data), np.asarray(labels))
     dataset.split = split
     dataset.notes.append(f"{len(dataset)} images of {name}.")
     return dataset

@@ -28,23 +28,23 @@ class Indexed:
     read: Callable[[int], Pair]
 
 
-def pairs(data: Any, longest: int, split: Callable[[Any], Pair] | None = None) -> Indexed | Iterator[Pair]:
+def pairs(data: Any, longest: int, unpack: Callable[[Any], Pair] | None = None) -> Indexed | Iterator[Pair]:
     """The pairs in two tensors, a data set, a `DataLoader`, or an iterable of pairs or batches.
 
     What has no indices is a stream, of at most `longest` pairs. A loader gives those that its sampler covers
     on any rank, in the data set's order, and neither its generator nor its workers are touched.
-    `split` takes the place of `fields` for data with indices.
+    `unpack` takes the place of `fields` for data with indices.
     """
-    split = split or fields
+    unpack = unpack or fields
     if isinstance(data, Tensor | np.ndarray | str) or not (_has_indices(data) or isinstance(data, Iterable)):
         raise InputError(f"Inputs and their labels are needed, not a {type(data).__name__}. {_HOW}")
     if found := two_columns(data):
         inputs, labels = found
         return Indexed(len(inputs), lambda index: (inputs[index], labels[index]))
     if isinstance(data, DataLoader):
-        return _of_loader(data, longest, split)
+        return _of_loader(data, longest, unpack)
     if _has_indices(data) and not (isinstance(data, list | tuple) and data and _is_batch(data[0])):
-        return Indexed(len(data), lambda index: split(data[index]))
+        return Indexed(len(data), lambda index: unpack(data[index]))
     return _stream(data, longest)
 
 
@@ -85,7 +85,7 @@ def plain_label(label: Any) -> Any:
 
 
 def _of_loader(
-    loader: DataLoader[Any], longest: int, split: Callable[[Any], Pair]
+    loader: DataLoader[Any], longest: int, unpack: Callable[[Any], Pair]
 ) -> Indexed | Iterator[Pair]:
     dataset = loader.dataset
     options: dict[str, Any] = {"collate_fn": loader.collate_fn, "generator": torch.Generator()}
@@ -102,7 +102,7 @@ def _of_loader(
 
     def read(position: int) -> Pair:
         (batch,) = DataLoader(dataset, sampler=[indices[position]], **options)
-        inputs, labels = split(batch)
+        inputs, labels = unpack(batch)
         return inputs[0], None if labels is None else labels[0]
 
     return Indexed(len(indices), read)
@@ -131,9 +131,9 @@ def _has_indices(data: Any) -> bool:
 
 
 def _is_two_columns(data: Any) -> bool:
-    return isinstance(data, Mapping) or bool(
-        isinstance(data, Sequence) and data and hasattr(data[0], "shape")
-    )
+    if isinstance(data, Mapping):
+        return True
+    return isinstance(data, Sequence) and len(data) > 0 and hasattr(data[0], "shape")
 
 
 def _is_batch(item: Any) -> bool:

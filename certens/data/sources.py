@@ -31,13 +31,14 @@ def open_dataset(
     for "test" its validation split if it has no other. `classes` is the path of a class list, and `labels`
     that of a flat folder's label file. Call `check_classes` before trusting the labels with a model.
     """
-    text, path = os.fspath(source), Path(source).expanduser()
-    class_list, label_file = (None if each is None else Path(each).expanduser() for each in (classes, labels))
+    path = Path(source).expanduser()
+    class_list = None if classes is None else Path(classes).expanduser()
+    label_file = None if labels is None else Path(labels).expanduser()
     if source == "imagenet":
         return _imagenet(split or default_split, class_list, label_file)
-    name = named.torchvision_name(text) if source == "cifar10" or not path.exists() else None
+    name = named.torchvision_name(os.fspath(source)) if source == "cifar10" or not path.exists() else None
     if name is None and path.is_dir():
-        return _checked(_folder(path, split, default_split, class_list, label_file), split)
+        return _in_split(_folder(path, split, default_split, class_list, label_file), split)
 
     factory = Factory.parse(source)
     if name is None and factory is None and not path.exists():
@@ -51,20 +52,15 @@ def open_dataset(
     if name is not None:
         return named.open_named(name, split or default_split)
     if factory is not None:
-        return _checked(open_built(factory, split, default_split), split)
-    return _checked(open_tensors(path) if path.suffix in (".pt", ".pth") else open_npz(path), split)
+        return _in_split(open_built(factory, split, default_split), split)
+    return _in_split(open_tensors(path) if path.suffix in (".pt", ".pth") else open_npz(path), split)
 
 
-def _checked(dataset: Dataset, split: str | None) -> Dataset:
+def _in_split(dataset: Dataset, split: str | None) -> Dataset:
     """A source without splits is its own test set, and has no other."""
     if dataset.split is None and split not in (None, "test"):
         raise InputError(f"{dataset.name} has no splits, and so no split {split!r}. Leave out --split.")
-    if (
-        dataset.split
-        and split
-        and split != dataset.split
-        and tree.split_kind(split) != tree.split_kind(dataset.split)
-    ):
+    if dataset.split and split and tree.split_kind(split) != tree.split_kind(dataset.split):
         raise InputError(f"{dataset.name} is the split {dataset.split}, and not {split}. Leave out --split.")
     return dataset
 
@@ -91,10 +87,8 @@ def _folder(
     root: Path, split: str | None, default_split: str, class_list: Path | None, label_file: Path | None
 ) -> Dataset:
     labelled = bool(class_list or label_file or _class_list_in(root))
-    try:
+    with tree.reading():
         folder = tree.choose_split(root, split, default_split, labelled=labelled)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     dataset = _images(folder or root, root, class_list, label_file)
     if folder is not None:
         dataset.split = folder.name
@@ -106,10 +100,8 @@ def _folder(
 def _images(
     folder: Path, root: Path, class_list: Path | None, label_file: Path | None, crop: Crop | None = None
 ) -> Dataset:
-    try:
+    with tree.reading():
         return FolderDataset(folder, class_list or _class_list_in(folder, root), label_file, crop)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _class_list_in(*folders: Path) -> Path | None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +59,12 @@ def choose_split(root: Path, asked: str | None, default: str, *, labelled: bool)
     if not _are_splits(root, branches, labelled):
         return None
 
-    kinds = [split_kind(asked) or asked] if asked else ["test", "val"] if default == "test" else [default]
+    if asked:
+        kinds = [split_kind(asked) or asked]
+    elif default == "test":
+        kinds = ["test", "val"]
+    else:
+        kinds = [default]
     for kind in kinds:
         found = named or [each for each in branches if each.kind == kind]
         # Kaggle's test images lie in one folder, named for no class.
@@ -72,6 +78,15 @@ def choose_split(root: Path, asked: str | None, default: str, *, labelled: bool)
             return found[0].path
     lacking = f"no {asked} split" if asked else f"no {' or '.join(kinds)} split with labels"
     raise InputError(f"{root} has {lacking}. It has {_names(branches)}: name one with --split.")
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Name the file or folder that cannot be read."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -137,4 +152,5 @@ def _branch(path: Path) -> _Branch | None:
 
 
 def _names(branches: list[_Branch]) -> str:
-    return ", ".join([each.path.name for each in branches[:5]] + (["..."] if branches[5:] else []))
+    shown = ", ".join(each.path.name for each in branches[:5])
+    return f"{shown}, ..." if len(branches) > 5 else shown

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from certens.models.classifier import has_hooks
+
 
 def private_copy(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
     """A copy to rewrite. Its closures still point at the original, so only a check shows it is faithful."""
@@ -33,10 +35,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks)
-
-
 def is_untouched(layer: nn.Module) -> bool:
     """Whether a call does just what the layer's class says."""
     return not has_hooks(layer) and "forward" not in vars(layer)
@@ -60,11 +58,11 @@ class Moved:
                             self._swaps.append((held, name, moved))
 
     def __call__(self, batch: Tensor) -> Any:
-        owns = [held[name] for held, name, _ in self._swaps]
+        originals = [held[name] for held, name, _ in self._swaps]
         try:
             for held, name, moved in self._swaps:
                 held[name] = moved
             return self._model(batch)
         finally:
-            for (held, name, _), own in zip(self._swaps, owns, strict=True):
+            for (held, name, _), own in zip(self._swaps, originals, strict=True):
                 held[name] = own

@@ -100,6 +100,10 @@ def _resized(images: Tensor, size: tuple[int, int], interpolation: str) -> Tenso
     return functional.interpolate(wide, size, mode=interpolation, antialias=smooth).to(images.dtype)
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def fingerprint(model: nn.Module) -> str:
     """The SHA-256 of a model's state: names, types, shapes and values, a `Classifier`'s normalisation too.
 

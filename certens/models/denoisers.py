@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from certens.errors import InputError
 from certens.maths.noises import Noise
 from certens.models import weights
-from certens.models.classifier import Classifier, fingerprint
+from certens.models.classifier import Classifier, fingerprint, has_hooks
 from certens.models.factories import Factory, takes
 
 M = TypeVar("M", bound=nn.Module)
@@ -37,6 +37,7 @@ class Denoiser(nn.Module):
         return self.sigma == sigma or not self.needs_sigma
 
     def ready(self) -> nn.Module:
+        """The network, once it has the σ that it needs."""
         if self.network is None or (self.needs_sigma and self.sigma is None):
             raise InputError(
                 "The denoiser does not know σ yet. certens.certify tells it; to call the model yourself, "
@@ -69,7 +70,8 @@ class FactoryDenoiser(OwnDenoiser):
         self._factory = factory if waits else None
         self._state = state if waits else {}
         self._fixed_sigma = factory.argument("sigma")
-        self.needs_sigma |= self._fixed_sigma is not None
+        if self._fixed_sigma is not None:
+            self.needs_sigma = True
         # Follows `.to(device)`, for a network that is built later.
         self.register_buffer("placement", torch.empty(0), persistent=False)
 
@@ -134,7 +136,7 @@ def split_denoiser(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:
     """A loaded model's denoiser, and a module for all that follows it. Any other model stays whole."""
     if type(model) is not Classifier or model.denoiser is None:
         return None, model
-    if model._forward_hooks or model._forward_pre_hooks or {"forward", "classify"} & vars(model).keys():
+    if has_hooks(model) or {"forward", "classify"} & vars(model).keys():
         return None, model
     rest = _sibling(model)
     rest.denoiser = None
@@ -143,7 +145,7 @@ def split_denoiser(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:
 
 def _built(factory: Factory, state: weights.State, **more: float) -> nn.Module:
     network = factory.network(**more)
-    if state and weights.give(network, state):
+    if state and weights.fill_from_any_prefix(network, state):
         raise InputError("The denoiser's file holds a normalisation too. Make that a part of its module.")
     return network.cpu().eval()
 
@@ -152,8 +154,7 @@ def _interchangeable(one: nn.Module, other: nn.Module) -> bool:
     """Two loads of one diffusion model. A module of the user's may differ in more than its weights."""
     if not all(isinstance(each, Denoiser) and not isinstance(each, OwnDenoiser) for each in (one, other)):
         return False
-    parts = (*one.modules(), *other.modules())
-    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in parts)
+    hooked = any(has_hooks(part) for part in (*one.modules(), *other.modules()))
     return one.source == other.source and not hooked and fingerprint(one) == fingerprint(other)
 
 

@@ -91,15 +91,14 @@ def load_diffusion(published: hub.Published) -> DiffusionDenoiser:
     if network.get("_class_name") != "UNet2DModel" or conditional or latent:
         raise InputError(f"It is not a UNet2DModel that takes only an image and a step.\n{_NEEDS_FACTORY}")
     schedule = published.config("scheduler/scheduler_config.json", "scheduler_config.json")
-    prediction = schedule.get(
-        "prediction_type", "epsilon" if schedule.get("predict_epsilon", True) else "sample"
-    )
+    implied = "epsilon" if schedule.get("predict_epsilon", True) else "sample"  # by older configurations
+    prediction = schedule.get("prediction_type", implied)
     if prediction not in _PREDICTIONS or not (schedule.get("beta_schedule") or schedule.get("trained_betas")):
         raise InputError(f"Its {schedule.get('_class_name')} is not a DDPM's schedule.\n{_NEEDS_FACTORY}")
 
-    folder = (
-        published.folder / "unet" if (published.folder / "unet/config.json").is_file() else published.folder
-    )
+    folder = published.folder
+    if (folder / "unet/config.json").is_file():
+        folder = folder / "unet"
     with hub.building("diffusers"):
         unet, report = diffusers.UNet2DModel.from_pretrained(
             folder, local_files_only=True, low_cpu_mem_usage=False, output_loading_info=True

@@ -40,14 +40,14 @@ class _Reading:
         best = min(fit.misfit for fit in self.fits.values())
         if best >= GOOD_FIT:
             return []
-        near = {
-            each: fit for each, fit in self.fits.items() if fit.misfit <= max(2 * best, best + _NEGLIGIBLE)
-        }
-        return [
-            each
-            for each, fit in near.items()
-            if not any(set(n.std) == set(each.std) and 2 * near[n].offset < fit.offset for n in near)
-        ]
+        limit = max(2 * best, best + _NEGLIGIBLE)
+        near = {each: fit for each, fit in self.fits.items() if fit.misfit <= limit}
+
+        def is_beaten(each: Normalization) -> bool:
+            same_scale = [other for other in near if set(other.std) == set(each.std)]
+            return any(2 * near[other].offset < near[each].offset for other in same_scale)
+
+        return [each for each in near if not is_beaten(each)]
 
 
 def choose_normalization(
@@ -99,7 +99,8 @@ def choose_layout(
             name: later_misfit(Classifier(network, normalization), reading.images, sigma)
             for name, network in layouts.items()
         }
-        if len(found := _contenders(misfits)) == 1:
+        found = _contenders(misfits)
+        if len(found) == 1:
             return found[0]
     return None
 
@@ -110,9 +111,10 @@ def _read(
     """A reading for each set of images, with the one that explains most first."""
     readings = []
     for images in references:
-        fits = {
-            each: fit for each in candidates if (fit := fit_statistics(Classifier(network, each), images))
-        }
+        fits = {}
+        for each in candidates:
+            if fit := fit_statistics(Classifier(network, each), images):
+                fits[each] = fit
         if len(fits) == len(candidates):
             readings.append(_Reading(images, fits))
     return sorted(readings, key=lambda reading: reading.misfit)

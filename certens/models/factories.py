@@ -100,7 +100,7 @@ class Factory:
                 "Name it as package.module:function or file.py:function, with any arguments in brackets."
             ) from error
         finally:
-            for folder in folders:
+            for folder in folders:  # the last of its entries, since the path may have held it before
                 del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from certens.errors import InputError
+from certens.errors import InputError, first_line
 
 # `timm:create_model(...)` and `hf:make` are factories.
 _NAME = re.compile(r"(?:timm:(?P<timm>[\w./-]+)|hf:(?P<hf>[\w.-]+/[\w./-]+))(?:@(?P<revision>[\w./-]+))?")
@@ -50,7 +50,9 @@ class Published:
 
 def is_published(source: str | os.PathLike[str]) -> bool:
     text = os.fspath(source)
-    return os.path.isdir(os.path.expanduser(text)) or bool(_NAME.fullmatch(text) and not os.path.exists(text))
+    if os.path.isdir(os.path.expanduser(text)):
+        return True
+    return _NAME.fullmatch(text) is not None and not os.path.exists(text)
 
 
 def fetch(source: str | os.PathLike[str], extra: str) -> Published:
@@ -76,7 +78,7 @@ def fetch(source: str | os.PathLike[str], extra: str) -> Published:
             folder = download(folder.name, "*pytorch_model*.bin")
     except Exception as error:  # the client's errors have no common base
         raise InputError(
-            f"Cannot download {repository}: {_first_line(error)}\n"
+            f"Cannot download {repository}: {first_line(error):.200}\n"
             "Check the name, the revision and the network, or name a folder that it was downloaded to."
         ) from error
     return Published(folder, f"hf:{repository}@{folder.name}")
@@ -101,7 +103,7 @@ def building(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # a foreign or damaged folder can raise anything
         raise InputError(
-            f"{name} cannot load it: {_first_line(error)}\n"
+            f"{name} cannot load it: {first_line(error):.200}\n"
             "If the files are whole and the model has code of its own, build it in a factory."
         ) from error
 
@@ -125,7 +127,3 @@ def _timm_repository(name: str) -> str:
     if config is None or not config.hf_hub_id:
         raise InputError(f"timm has no pretrained model {name}. timm.list_pretrained() gives their names.")
     return "/".join(config.hf_hub_id.split("/")[:2])
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

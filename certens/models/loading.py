@@ -102,7 +102,7 @@ def _from_weights(
         else:
             built = factory.network()
             state, of_training = weights.without_training(state, weights.names(built))
-            model = _around(built, factory, state, given, listed, images)
+            model = _from_factory(built, factory, state, given, listed, images)
     model.notes += _unused_note([*unused, *of_training])
     if (sigma := stored.recorded_sigma(checkpoint)) is not None:
         model.sigma = sigma
@@ -111,7 +111,7 @@ def _from_weights(
     return model
 
 
-def _around(
+def _from_factory(
     built: nn.Module,
     factory: Factory,
     state: weights.State,
@@ -122,7 +122,7 @@ def _around(
     """The classifier of a factory's module. If that is one already, its settings stand."""
     own = built if isinstance(built, Classifier) else Classifier(built, NONE, takes_images=False)
     own.cpu().eval()
-    layer = weights.give(own.network, state) if state else None
+    layer = weights.fill_from_any_prefix(own.network, state) if state else None
     if choice:
         normalization, reason = choice
     elif layer:
@@ -136,10 +136,8 @@ def _around(
         references = [] if images is None else [images]
         normalization, reason = choose_normalization([built], [listed, NONE], references, "saved in the file")
     else:
-        normalization, reason = (
-            NONE,
-            "a factory's model gets its inputs as they are unless --normalize is given",
-        )
+        normalization = NONE
+        reason = "a factory's model gets its inputs as they are unless --normalize is given"
     return Classifier(
         own.network,
         normalization,
@@ -176,9 +174,8 @@ def _try_on(model: Classifier, images: Tensor) -> None:
     """The denoiser is left out, since it waits for σ."""
     if model.takes_images:
         _check_range(images)
-    dtype = next(
-        (each.dtype for each in model.network.parameters() if each.is_floating_point()), torch.float32
-    )
+    dtypes = (each.dtype for each in model.network.parameters() if each.is_floating_point())
+    dtype = next(dtypes, torch.float32)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             check_scores(model.classify, images[:2].to("cpu", dtype))

@@ -78,15 +78,12 @@ def _not_yet_allowed(types: Iterable[Any]) -> list[Any]:
 
 def _plain_data() -> list[Any]:
     """The inert types that scripts save beside tensors: their flags, paths and NumPy metrics."""
-    builders = (np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0])
-    return [
-        *(argparse.Namespace, type(Path()), collections.defaultdict, dict, list, range, TensorDataset),
-        (type(Path()), f"pathlib.{type(Path()).__name__}"),
-        *(np.ndarray, np.dtype),
-        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
-        *(
-            (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
-            for builder in builders
-            for core in ("core", "_core")
-        ),
-    ]
+    path = type(Path())
+    types: list[Any] = [argparse.Namespace, collections.defaultdict, dict, list, range, TensorDataset]
+    types += [path, (path, f"pathlib.{path.__name__}")]
+    types += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}]
+    # The functions that rebuild a scalar and an array, under their names in NumPy 1 and 2.
+    builders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    for core in ("core", "_core"):
+        types += [(builder, f"numpy.{core}.multiarray.{builder.__name__}") for builder in builders]
+    return types

@@ -21,7 +21,7 @@ def load_pretrained(published: hub.Published, asked: Normalization | None) -> Cl
     load = _from_timm if "architecture" in config else _from_transformers
     model = load(published, config, asked)
     reason = "as asked" if asked else "from its configuration"
-    model.notes[:0] = [f"{model.source}.", f"Normalisation {model.normalization.name}: {reason}."]
+    model.notes = [f"{model.source}.", f"Normalisation {model.normalization.name}: {reason}.", *model.notes]
     return model
 
 
@@ -40,13 +40,12 @@ def _from_timm(published: hub.Published, config: dict[str, Any], asked: Normaliz
         f"scaled ({data['interpolation']}) and cropped ({data['crop_mode']}, {data['crop_pct']:g}) "
         f"to {height}×{width}, as timm does"
     )
+    interpolation = data["interpolation"] if data["interpolation"] in _PILLOW_FILTERS.values() else "bicubic"
     return Classifier(
         network,
         asked or Normalization.named((data["mean"], data["std"])),
         size=(height, width),
-        interpolation=data["interpolation"]
-        if data["interpolation"] in _PILLOW_FILTERS.values()
-        else "bicubic",
+        interpolation=interpolation,
         preprocessing=Preprocessing(description, transform),
         architecture=config["architecture"],
         source=published.source(config["architecture"], config),
@@ -59,7 +58,7 @@ def _from_transformers(
     transformers = hub.library("transformers")
     from PIL import Image
 
-    own = published.config("preprocessor_config.json")
+    processor_config = published.config("preprocessor_config.json")
     safely = {"trust_remote_code": False, "local_files_only": True}
     with hub.building("transformers"):
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
@@ -67,10 +66,9 @@ def _from_transformers(
         )
         hub.check_complete(report)
         processor = transformers.AutoImageProcessor.from_pretrained(published.folder, **safely)
-        normalizes = getattr(processor, "do_normalize", False)
-        normalization = (
-            Normalization.named((processor.image_mean, processor.image_std)) if normalizes else NONE
-        )
+        normalization = NONE
+        if getattr(processor, "do_normalize", False):
+            normalization = Normalization.named((processor.image_mean, processor.image_std))
         colour = (200, 120, 30)
         theirs = processor(Image.new("RGB", (300, 300), colour), return_tensors="pt")["pixel_values"][0]
 
@@ -90,7 +88,7 @@ def _from_transformers(
         size=(height, width),
         interpolation=interpolation,
         preprocessing=Preprocessing(description, partial(_pixels, processor)),
-        source=published.source(type(network).__name__, config, own),
+        source=published.source(type(network).__name__, config, processor_config),
         notes=[f"Weights under {', '.join(unused)} in its file are not used."] if unused else [],
     )
 

@@ -63,9 +63,9 @@ def _only_candidate(parts: dict[Any, Any]) -> Tensor:
     found = {key: part for key, part in parts.items() if _may_be_scores(part)}
     if len(found) != 1:
         shapes = " and ".join(f"{key}: {tuple(part.shape)}" for key, part in found.items())
+        listed = f" ({shapes})" if found else ""
         raise InputError(
-            f"The model returns {len(found)} tensors that could be its scores{shapes and f' ({shapes})'}.\n"
-            f"{_REMEDY}"
+            f"The model returns {len(found)} tensors that could be its scores{listed}.\n{_REMEDY}"
         )
     ((key, part),) = found.items()
     if "prob" in str(key).lower() and part.shape[1:].numel() == 1:

@@ -8,6 +8,8 @@ Both variances can be measured. `contrast` is near 1 if the model is being given
 was trained on. Channels differ in how they weigh the two terms, which tells a wrong scale from strong noise.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +22,9 @@ _NOISES = 1.2 * torch.linspace(0, 1, 111, dtype=torch.float64, device="cpu") ** 
 _CONTRAST_COST = 0.25  # augmentation, and the choice of images, move the contrast by a half or so
 _PROBE_NOISE = 0.25
 _MIN_CHANNELS = 4
-_MAX_IMAGES, _MAX_VALUES = 64, 2**21
-_FAR_LESS = 0.6
+_MAX_IMAGES = 64
+_MAX_VALUES = 2**21
+_FAR_LESS = 0.6  # training noise under this share of σ is worth a warning
 
 GOOD_FIT = 0.6  # the `misfit` beyond which the statistics are not explained
 
@@ -39,14 +42,17 @@ class Fit:
 def fit_statistics(model: nn.Module, images: Tensor) -> Fit | None:
     """Compare the model's first batch norm with what it gets from `images`. None if it remembers nothing."""
     images, noise = _few_with_noise(images, _MAX_IMAGES)
-    seen = _first_batch_norm(model, images), _first_batch_norm(model, images + _PROBE_NOISE * noise)
-    if seen[0] is None or seen[1] is None:
+    on_clean = _first_batch_norm(model, images)
+    on_noisy = _first_batch_norm(model, images + _PROBE_NOISE * noise)
+    if on_clean is None or on_noisy is None:
         return None
-    (layer, clean), (_, noisy) = seen[0], seen[1]
-    if layer.running_var is None or layer.running_mean is None or bool((layer.running_var == 1).all()):
+    layer, clean = on_clean
+    _, noisy = on_noisy
+    running = _running_var_mean(layer)
+    if running is None:
         return None
 
-    columns = (layer.running_var, layer.running_mean, *torch.var_mean(clean, (0, 2, 3)))
+    columns = (*running, *torch.var_mean(clean, (0, 2, 3)))
     table = torch.stack([*columns, (noisy - clean).var((0, 2, 3))]).cpu().double()
     alive = (table[0] > layer.eps) & (table[4] > 1e-4 * table[4].max())  # weight decay kills some filters
     if alive.sum() < _MIN_CHANNELS:
@@ -60,7 +66,7 @@ def fit_statistics(model: nn.Module, images: Tensor) -> Fit | None:
         misfit=float(misfits.min()),
         offset=float(((running_mean - clean_mean) ** 2 / running_var).mean().sqrt()),
         noise=float(_NOISES[misfits.argmin()]),
-        most_noise=float((_NOISES * (misfits <= misfits.min() + 0.1)).max()),
+        most_noise=float(torch.where(misfits <= misfits.min() + 0.1, _NOISES, 0).max()),
     )
 
 
@@ -74,25 +80,20 @@ def later_misfit(model: nn.Module, images: Tensor, sigma: float) -> float:
 
     def compare(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         assert isinstance(layer, nn.BatchNorm2d)
-        if layer.running_var is None or layer.running_mean is None or bool((layer.running_var == 1).all()):
+        running = _running_var_mean(layer)
+        if running is None:
             return
+        running_var, running_mean = running
         variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
-        remembered = layer.running_var + layer.eps
-        errors = ((variance + layer.eps) / remembered).log() ** 2 + (
-            mean - layer.running_mean
-        ) ** 2 / remembered
+        remembered = running_var + layer.eps
+        errors = ((variance + layer.eps) / remembered).log() ** 2 + (mean - running_mean) ** 2 / remembered
         squares.append(errors[remembered > 1e-4 * remembered.max()].mean())
 
     images, noise = _few_with_noise(images, _MAX_IMAGES // 4)
-    layers = [each for each in model.modules() if isinstance(each, nn.BatchNorm2d)]
-    hooks = [layer.register_forward_pre_hook(compare) for layer in layers]
-    try:
-        with torch.no_grad():
-            model((images + sigma * noise).to(next(model.parameters(), images)))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return float(torch.stack(squares[1:]).mean().sqrt().nan_to_num(1e9, 1e9)) if squares[1:] else 0.0
+    _watch_batch_norms(model, images + sigma * noise, compare)
+    if len(squares) < 2:
+        return 0.0
+    return float(torch.stack(squares[1:]).mean().sqrt().nan_to_num(nan=1e9, posinf=1e9))
 
 
 def noise_warning(model: nn.Module, images: Tensor, sigma: float) -> str | None:
@@ -145,7 +146,7 @@ def natural_images(size: int) -> Tensor:
 def _few_with_noise(images: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """An even sample of the images, fewer if they are large, and seeded unit noise of its shape."""
     most = max(min(most, _MAX_VALUES * most // _MAX_IMAGES // images[0].numel()), 2)
-    images = images[:: -(-len(images) // most)].detach().float().cpu()
+    images = images[:: math.ceil(len(images) / most)].detach().float().cpu()
     return images, torch.randn(images.shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
@@ -157,17 +158,30 @@ def _first_batch_norm(model: nn.Module, images: Tensor) -> tuple[nn.BatchNorm2d,
     def stop(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         raise _Reached(layer, inputs[0].float())
 
+    try:
+        _watch_batch_norms(model, images, stop)
+    except _Reached as reached:
+        return reached.args[0], reached.args[1]
+    return None
+
+
+def _watch_batch_norms(model: nn.Module, images: Tensor, watch: Callable[..., None]) -> None:
+    """Run the model, if it has batch norms, and call `watch(layer, inputs)` before each."""
     layers = [each for each in model.modules() if isinstance(each, nn.BatchNorm2d)]
     if not layers:
-        return None
+        return
     weight = next(model.parameters(), images)
-    hooks = [layer.register_forward_pre_hook(stop) for layer in layers]
+    hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
     try:
         with torch.no_grad():
             model(images.to(weight, copy=True))
-    except _Reached as reached:
-        return reached.args[0], reached.args[1]
     finally:
         for hook in hooks:
             hook.remove()
-    return None
+
+
+def _running_var_mean(layer: nn.BatchNorm2d) -> tuple[Tensor, Tensor] | None:
+    """None for a layer that keeps no statistics, or has never been trained."""
+    if layer.running_var is None or layer.running_mean is None or (layer.running_var == 1).all():
+        return None
+    return layer.running_var, layer.running_mean

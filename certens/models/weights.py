@@ -23,7 +23,7 @@ _OF_TRAINING = re.compile(r"(\w+_)?(loss|criterion|metrics?|acc|accuracy)(_\w+)?
 
 
 @dataclass(frozen=True)
-class Weights:
+class Unwrapped:
     """One network's tensors under their own names, and the normalisation layer saved with them, if any."""
 
     state: State
@@ -39,12 +39,12 @@ def find_state(checkpoint: Mapping[Any, Any]) -> tuple[State, list[str]]:
     paths = list(found)
     level = 0
     while len(paths) > 1:
-        entries = {path[level] if level < len(path) else None for path in paths}
+        entries = {_entry_at(path, level) for path in paths}
         usual = [entry for entry in (*_USUAL_ENTRIES, None) if entry in entries]
         if not usual and len(entries) > 1:
             raise InputError(f"It holds several sets of weights ({_some(entries)}). Save one of them alone.")
         if usual:
-            paths = [path for path in paths if (path[level] if level < len(path) else None) == usual[0]]
+            paths = [path for path in paths if _entry_at(path, level) == usual[0]]
         level += 1
     if not paths:
         return {}, []
@@ -59,15 +59,14 @@ def without_training(state: State, wanted: Iterable[str] = ()) -> tuple[State, l
     return {key: value for key, value in state.items() if key not in dropped}, dropped
 
 
-def under_prefix(state: State, anchor: str) -> Weights | None:
+def under_prefix(state: State, anchor: str) -> Unwrapped | None:
     """The tensors of the network that has one named `anchor`, or None if there is none.
 
     Tensors outside that network are refused, unless they are its normalisation or a copy of it: to drop them
     would be to certify another model than the one saved.
     """
-    prefixes = sorted(
-        (key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")), key=len
-    )
+    prefixes = [key.removesuffix(anchor) for key in state if key == anchor or key.endswith(f".{anchor}")]
+    prefixes.sort(key=len)
     if not prefixes:
         return None
     inner, *copies = (
@@ -83,13 +82,13 @@ def under_prefix(state: State, anchor: str) -> Weights | None:
             f"It holds more than one network's weights ({_some(others)}). "
             "Name a factory for the whole model: package.module:function@FILE."
         )
-    return Weights(inner, normalization)
+    return Unwrapped(inner, normalization)
 
 
-def give(network: nn.Module, state: State) -> Normalization | None:
+def fill_from_any_prefix(network: nn.Module, state: State) -> Normalization | None:
     """Fill a network from its tensors, under any prefix. Returns the normalisation saved beside them."""
     anchor = max(names(network), key=len, default="")  # no other tensor's name can end in the longest
-    unwrapped = under_prefix(state, anchor) or Weights(state, None)
+    unwrapped = under_prefix(state, anchor) or Unwrapped(state, None)
     fill(network, unwrapped.state, assign=False)
     return unwrapped.normalization
 
@@ -97,7 +96,7 @@ def give(network: nn.Module, state: State) -> Normalization | None:
 def fill(network: nn.Module, state: State, *, assign: bool) -> None:
     """Give `network` exactly these tensors, or say how they differ from the ones it needs."""
     own = network.state_dict()
-    wanted = {_unwrapped(key): key for key in own if not _is_counter(key)}
+    wanted = {_without_wrappers(key): key for key in own if not _is_counter(key)}
     if missing := wanted.keys() - state.keys():
         raise InputError(f"It lacks {_some(missing)}.")
     if extra := state.keys() - wanted.keys():
@@ -115,8 +114,8 @@ def fill(network: nn.Module, state: State, *, assign: bool) -> None:
 
 
 def names(network: nn.Module) -> list[str]:
-    """The names of a network's tensors, as `find_state` would give them."""
-    return [_unwrapped(key) for key in network.state_dict() if not _is_counter(key)]
+    """The names of a network's tensors, as `find_state` would fill_from_any_prefix them."""
+    return [_without_wrappers(key) for key in network.state_dict() if not _is_counter(key)]
 
 
 def _converted(name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -131,17 +130,21 @@ def _states(
     """Every state dict among the entries, at any level, with the keys that lead to it."""
     own = {key: value for key, value in entries.items() if isinstance(key, str) and torch.is_tensor(value)}
     if _is_network(own) or (own and len(own) == len(entries)):
-        yield path, {_unwrapped(key): value for key, value in own.items() if not _is_counter(key)}
+        yield path, {_without_wrappers(key): value for key, value in own.items() if not _is_counter(key)}
     for key, value in entries.items():
         if levels and isinstance(value, Mapping) and "param_groups" not in value:
             yield from _states(value, (*path, str(key)), levels - 1)
+
+
+def _entry_at(path: tuple[str, ...], level: int) -> str | None:
+    return path[level] if level < len(path) else None
 
 
 def _is_network(state: State) -> bool:
     return any("." in key or key == "weight" for key in state)
 
 
-def _unwrapped(key: str) -> str:
+def _without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 

@@ -31,7 +31,8 @@ _WIDE_SYNONYMS = {
 class Recognized:
     """Networks with the file's weights, and what is usual in their family.
 
-    There are several `layouts` where parts without weights differ between repositories.
+    There are several `layouts` where parts without weights differ between repositories. A family's only
+    layout is named "". `usual_layout` is None if no layout is safe to assume.
     """
 
     layouts: dict[str, nn.Module]
@@ -143,10 +144,10 @@ def _pre_activation(state: State, wide: bool) -> Recognized:
     if wide:
         size = f"{2 * sum(blocks) + 4}-{widths[0] / 16:g}"
         description = f"WideResNet-{size}, {classes} classes"
-        return Recognized({"": build(False)}, f"wrn-{size}", description, channels, NONE)
+        return Recognized({"": build(raw_shortcut=False)}, f"wrn-{size}", description, channels, NONE)
     depth = (3 if bottleneck else 2) * sum(blocks) + 2
     return Recognized(
-        {"activated-shortcut": build(False), "raw-shortcut": build(True)},
+        {"activated-shortcut": build(raw_shortcut=False), "raw-shortcut": build(raw_shortcut=True)},
         f"preact_resnet{depth}",
         f"Pre-activation ResNet-{depth}, {classes} classes",
         channels,
