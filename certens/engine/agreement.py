@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# The largest `Scale.error` that rounding explains in each number format, on the probe.
+# The largest `ScoreScale.error` that rounding explains in each number format, on the probe.
 TOLERANCE = {
     torch.float64: 1e-6,
     torch.float32: 1e-3,
@@ -17,28 +17,28 @@ TOLERANCE = {
 
 
 @dataclass(frozen=True)
-class Scale:
+class ScoreScale:
     """What a model's scores are measured against."""
 
     spread: float  # how far the noise moves the lead of the best class over the second
     rounding: float  # relative: of the number format in which the model returns its scores
 
     @staticmethod
-    def of(scores: Tensor, same_input: Tensor) -> "Scale":
+    def of(scores: Tensor, same_input: Tensor) -> "ScoreScale":
         """`same_input[i]` says that the rows i and i + 1 differ only in their noise."""
         first, second = scores[:-1][same_input].double(), scores[1:][same_input].double()
         change = (second - first).gather(1, first.topk(2).indices).diff().abs()
-        return Scale(float(change.median()), torch.finfo(scores.dtype).eps)
+        return ScoreScale(float(change.median()), torch.finfo(scores.dtype).eps)
 
-    def widened_by(self, pair: Tensor) -> "Scale":
+    def widened_by(self, pair: Tensor) -> "ScoreScale":
         """For two samples of an input at which the noise moves the scores more than on the probe.
 
         A softmax hardly moves where it is saturated. The two may have been chosen to differ, hence the half.
         """
         if len(pair) < 2 or not pair.isfinite().all():
             return self
-        own = Scale.of(pair, torch.tensor([True], device=pair.device))
-        return Scale(max(self.spread, own.spread / 2), self.rounding)
+        own = ScoreScale.of(pair, torch.tensor([True], device=pair.device))
+        return ScoreScale(max(self.spread, own.spread / 2), self.rounding)
 
     def error(self, found: Tensor, expected: Tensor) -> float:
         """The largest change in the best class's lead over another, as a share of that lead plus the spread.

@@ -32,7 +32,8 @@ class Audit:
     """Of one round. It holds a pair of samples from the last batch, and from some others at random."""
 
     def __init__(self, runner: Runner, batches: int, chance: np.random.Generator) -> None:
-        self._runner, self._chance, self._start = runner, chance, time.perf_counter()
+        self._runner, self._chance = runner, chance
+        self._start = time.perf_counter()
         earlier = chance.choice(batches - 1, min(batches, _MOST_BATCHES) - 1, replace=False)
         self._pairs: dict[int, _Pair | None] = dict.fromkeys([batches - 1, *earlier.tolist()])
 
@@ -57,10 +58,14 @@ class Audit:
         count = own.stop - own.start
         turn = int(self._chance.integers(count))
         differs = (votes[:, own] != votes[:, first, None]).any(0)
+        # The next row from `turn` on, going round, whose votes differ. If none does, the row at `turn`.
         second = (differs.roll(-turn).byte().argmax() + turn) % count + own.start
         rows = torch.stack([torch.full_like(second, first), second])
-        picked = ({j: each.index_select(0, rows) for j, each in part.items()} for part in (scores, ran))
-        self._pairs[batch] = _Pair([each.index_select(0, rows) for each in noisy], *picked)
+        self._pairs[batch] = _Pair(
+            noisy=[each.index_select(0, rows) for each in noisy],
+            scores={j: each.index_select(0, rows) for j, each in scores.items()},
+            ran={j: each.index_select(0, rows) for j, each in ran.items()},
+        )
 
     def check(self) -> None:
         """Raises `Caught` on a disagreement. The device must have finished the round."""
@@ -84,7 +89,8 @@ class Audit:
 
     def _check_samples(self, j: int, pair: _Pair) -> None:
         checker, entry = self._runner.checkers[j], self._runner.entries[j]
-        reference, noisy, scores = checker.member.reference, pair.noisy[j % len(pair.noisy)], pair.scores[j]
+        reference = checker.member.reference
+        noisy, scores = pair.noisy[j % len(pair.noisy)], pair.scores[j]
         if j in pair.ran:
             noisy, scores = noisy[pair.ran[j]], scores[pair.ran[j]]
         if not len(noisy):
@@ -93,11 +99,14 @@ class Audit:
         if checker.precision == torch.int8:
             # It is a classifier of its own. Rounding in its float layers can move a few bytes by one step.
             noisy = noisy if checker.denoise is None else checker.denoise(noisy)
-            alone, tolerance = Alone(entry.built, noisy.device, alone.copies), TOLERANCE[torch.float16]
+            alone = Alone(entry.built, noisy.device, alone.copies)
+            tolerance = TOLERANCE[torch.float16]
         before = randomness.state(alone.device)
         expected = alone(noisy)
         if randomness.state(alone.device) != before:
             if entry.form.name != "single":
                 raise Caught(Fault(j, entry.form.name, DRAWS))
-        elif (error := reference.scale.widened_by(expected).error(scores, expected)) > SLACK * tolerance:
+            return
+        error = reference.scale.widened_by(expected).error(scores, expected)
+        if error > SLACK * tolerance:
             raise Caught(Fault(j, entry.form.name, describe(error)))

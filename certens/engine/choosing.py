@@ -10,7 +10,7 @@ from certens.engine.devices import batch_range, is_out_of_memory, power_of_two
 from certens.engine.faults import Fault
 from certens.engine.forms import table
 from certens.engine.forms.check import Checked, Checker
-from certens.engine.forms.scoring import storage
+from certens.engine.forms.scoring import storage_dtype
 from certens.engine.forms.table import Form
 from certens.engine.member import Member
 from certens.engine.race import race
@@ -39,7 +39,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Hint:
-    """What an earlier race found, which new weights do not change."""
+    """The forms and the batch of the last runner. They are tried first, as new weights leave speeds alone."""
 
     forms: tuple[str, ...]
     batch: int
@@ -55,11 +55,13 @@ def first_runner(
     """Settle the precision, and give each member the first form that passes on a full batch."""
     if request.precision == "int8" and request.device.type != "cpu":
         raise InputError("int8 runs only on a CPU. Give the device cpu, or leave the precision out.")
-    batch = hint.batch if hint else _batches(members, request, samples)[0]
+    batch = hint.batch if hint else _usual_and_largest_batch(members, request, samples)[0]
 
     def at(precision: torch.dtype) -> Runner:
-        partly = request.panel.run_on_dissent
-        checkers = [Checker(each, precision, whole_batches=j not in partly) for j, each in enumerate(members)]
+        checkers = [
+            Checker(member, precision, whole_batches=j not in request.panel.run_on_dissent)
+            for j, member in enumerate(members)
+        ]
         return refit(Runner(tuple(checkers), {}, batch), request, faults, hint)
 
     if request.precision is not None:
@@ -104,7 +106,7 @@ def fastest(runner: Runner, request: Request, faults: Sequence[Fault], samples: 
     members = [checker.member for checker in runner.checkers]
     if any(member.reference.draws for member in members):  # its draws, and so its votes, follow the batch
         return runner
-    usual, largest = _batches(members, request, samples)
+    usual, largest = _usual_and_largest_batch(members, request, samples)
     if before and usual > max(runner.batch, power_of_two(2 * before)):  # that job was too short to fill it
         runner = refit(Runner(runner.checkers, {}, usual), request, faults)
     forms = {j: _candidates(runner, j, request, faults) for j in runner.entries}
@@ -113,7 +115,7 @@ def fastest(runner: Runner, request: Request, faults: Sequence[Fault], samples: 
     return race(runner, forms, largest, samples)
 
 
-def _batches(members: Sequence[Member], request: Request, samples: int) -> tuple[int, int]:
+def _usual_and_largest_batch(members: Sequence[Member], request: Request, samples: int) -> tuple[int, int]:
     size = request.dtype.itemsize
     activation = size * max(member.largest_activation for member in members)
     parameters = size * max(sum(map(torch.numel, each.reference.model.parameters())) for each in members)
@@ -129,13 +131,14 @@ def _candidates(runner: Runner, j: int, request: Request, faults: Sequence[Fault
     failed = {fault.form for fault in faults if fault.member == j}
     forms = [form for form in table.FORMS if form.applies(member, precision)]
     # A lower precision that strays in a batch would stray on one sample too, only slowly.
-    last_resort = precision == storage(precision) or member.unbatched is not None
+    single_may_help = precision == storage_dtype(precision) or member.unbatched is not None
+    last_resort = {"single"} if single_may_help else set()
     if member.unbatched is not None or failed & {"plain", "single"}:
-        forms = [form for form in forms if form.name == "single" and last_resort]
+        forms = [form for form in forms if form.name in last_resort]
     elif failed or member.runs_as_it_is:  # straight to the safest, as each step down costs a replay
-        forms = [form for form in forms if form.name == "plain" or (form.name == "single" and last_resort)]
+        forms = [form for form in forms if form.name == "plain" or form.name in last_resort]
     elif request.form is None:
-        forms = [form for form in forms if form.races or (form.name == "single" and last_resort)]
+        forms = [form for form in forms if form.races or form.name in last_resort]
         if request.compile is False or j in request.panel.run_on_dissent:
             forms = [form for form in forms if form.name != "compiled"]
         elif request.compile:
@@ -155,7 +158,7 @@ def _first_passing(
         checker.refused["plain"] = checker.member.unbatched
     # A form that is slow to build must repay that in a race.
     wanted = (request.form, "compiled" if request.compile else None)
-    forms = [form for form in forms if not form.build_seconds or form.name in wanted]
+    forms = [form for form in forms if form.build_seconds == 0 or form.name in wanted]
     if hint and hint.forms[j] != "single":
         forms.sort(key=lambda form: form.name != hint.forms[j])
     for form in forms:

@@ -14,7 +14,9 @@ LARGEST_BATCH = 2**14
 def choose_device(asked: str | torch.device | None, models: Sequence[nn.Module]) -> torch.device:
     """The device asked for; else the GPU that a model is on; else any GPU; else the CPU."""
     if asked is None:
-        asked = (gpu_of(models) or "cuda") if torch.cuda.is_available() else "cpu"
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        asked = gpu_of(models) or "cuda"
     kind, _, number = str(asked).partition(":")
     if kind == "cpu":
         return torch.device("cpu")

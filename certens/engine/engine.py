@@ -56,7 +56,8 @@ class Engine:
     def prepare(self, request: Request, examples: Tensor, samples: int, avoid: Sequence[Fault] = ()) -> None:
         """Get a runner ready for a job of about this many samples, on inputs like these."""
         if request != self._request:
-            self._request, self._runner, self._hint = request, None, None
+            self._request = request
+            self._runner = self._hint = None
             self._served = self._raced_for = 0
         if request.device.type == "cpu":
             keep_freed_memory()
@@ -100,11 +101,14 @@ class Engine:
         self._keep(choosing.refit(self._runner, self._request, self._faults, self._hint))
 
     def _examined(self, request: Request, examples: Tensor, samples: int) -> Runner:
-        models, batched = at_noises(self.models, request.noises), request.form != "single"
+        models = at_noises(self.models, request.noises)
+        batched = request.form != "single"
         members = examine(models, request.noises, examples.to(request.dtype), request.device, batched=batched)
-        if len(set(classes := [member.classes for member in members])) > 1:
+        classes = [member.classes for member in members]
+        if len(set(classes)) > 1:
             raise InputError(f"The members have {classes} classes. An ensemble needs the same in each.")
         return choosing.first_runner(members, request, self._faults, samples, self._hint)
 
     def _keep(self, runner: Runner) -> None:
-        self._runner, self._hint = runner, Hint(runner.forms, runner.batch)
+        self._runner = runner
+        self._hint = Hint(runner.forms, runner.batch)

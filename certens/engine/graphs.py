@@ -17,7 +17,8 @@ class Captured:
 
     def __init__(self, call: Callable[[Tensor], Tensor], example: Tensor) -> None:
         self._call = call  # the graph holds only the addresses of its weights
-        self._input, self._graph = example, torch.cuda.CUDAGraph()
+        self._input = example
+        self._graph = torch.cuda.CUDAGraph()
         stream, current = _stream(example.device), torch.cuda.current_stream()
         stream.wait_stream(current)
         try:

@@ -20,16 +20,13 @@ def isolated(models: Sequence[nn.Module], snapshot: Snapshot, device: torch.devi
         stack.enter_context(torch.no_grad())
         stack.callback(snapshot.restore)
         stack.enter_context(_true_float32())
-        for place in {
-            device,
-            torch.device("cpu"),
-            *(tensor.device for tensor in snapshot.tensors if tensor.is_cuda),
-        }:
+        gpus = {tensor.device for tensor in snapshot.tensors if tensor.is_cuda}
+        for place in {device, torch.device("cpu"), *gpus}:
             stack.enter_context(own_randomness(place, 0))
             stack.enter_context(torch.autocast(place.type, enabled=False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(_set(torch.backends.cudnn, "benchmark", True))
+            stack.enter_context(_temporarily(torch.backends.cudnn, "benchmark", True))
         if "torch._dynamo" in sys.modules:  # a compiled model would compile again for each of our batches
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_gradients_aside(snapshot.tensors))
@@ -69,7 +66,7 @@ def _true_float32() -> Iterator[None]:
     try:
         with ExitStack() as stack:
             with suppress(RuntimeError):
-                stack.enter_context(_set(backends.cudnn, "allow_tf32", False))
+                stack.enter_context(_temporarily(backends.cudnn, "allow_tf32", False))
             with suppress(RuntimeError):
                 stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("highest")
@@ -84,7 +81,7 @@ def _true_float32() -> Iterator[None]:
                     library.fp32_precision = value
 
 
-def _set(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
+def _temporarily(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
     undo = ExitStack()
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -16,12 +16,13 @@ from certens.engine.copies import Moved, unwrapped
 from certens.engine.devices import is_out_of_memory
 from certens.engine.probe import Probe
 from certens.engine.randomness import RowDraws, own_randomness
-from certens.engine.reference import Failure, Reference, dependent
+from certens.engine.reference import ModelRaised, Reference, dependent
 from certens.errors import first_line
 from certens.maths.noises import Noise
 from certens.models import as_scores, split_denoiser
 
 SHARED_DRAW = "it makes a random draw that is not seen to be torch's, with a row for each sample"
+_MIXES_SAMPLES = "a sample's scores change with the others in its batch"
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,14 @@ def examine(
 
     `noises` has one for all of them, or one for each.
     """
-    probes, home = [Probe.around(examples, noise, device) for noise in noises], examples.device
+    probes = [Probe.around(examples, noise, device) for noise in noises]
     members = []
     for j, model in enumerate(models):
         probe, noise = probes[j % len(noises)], noises[j % len(noises)]
-        reference = _reference(f"member{j}", model, probe, home)
+        reference = _reference(f"member{j}", model, probe, examples.device)
         model = reference.model
         own = Moved(unwrapped(model), probe.rows.device, probe.rows.dtype if reference.converted else None)
-        largest = _Largest(len(probe.rows), probe.rows[0].numel())
+        largest = _LargestActivation(len(probe.rows), probe.rows[0].numel())
         unbatched = _why_unbatched(reference, own, probe.rows, largest) if batched else "it was asked for"
         if reference.draws:
             note(
@@ -93,12 +94,12 @@ def _reference(name: str, model: nn.Module, probe: Probe, home: torch.device) ->
     """A model that cannot take float64, such as a quantised one, gets the samples as float32."""
     try:
         return Reference.of(name, model, probe, home)
-    except Failure as failure:
+    except ModelRaised as failure:
         if probe.rows.dtype != torch.float64:
             raise
         try:
             found = Reference.of(name, _InFloat32(model), probe, home)
-        except Failure:
+        except ModelRaised:
             raise failure from failure.__cause__
     note(f"{name} takes no float64, so each noisy input is rounded to float32 for it.")
     return found
@@ -114,8 +115,10 @@ class _InFloat32(nn.Module):
 
 
 def _why_unbatched(
-    reference: Reference, model: Callable[[Tensor], Any], rows: Tensor, largest: "_Largest"
+    reference: Reference, model: Callable[[Tensor], Any], rows: Tensor, largest: "_LargestActivation"
 ) -> str | None:
+    """Why the model must take one sample at a time, or None if it can take batches."""
+
     def run(batch: Tensor, watch: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Tensor:
         with own_randomness(rows.device, 0), watch():
             return as_scores(model(batch.clone())).clone()
@@ -139,17 +142,17 @@ def _why_unbatched(
         if not differ(scores, reference.scores):
             return None
         if depends_on_others():
-            raise dependent(reference.name, "a sample's scores change with the others in its batch")
+            raise dependent(reference.name, _MIXES_SAMPLES)
         return "its scores in a batch are not those of one sample alone, as when it rounds its activations"
     for row, extreme in product((0, len(rows) - 1), (torch.amin, torch.amax)):
         with own_randomness(rows.device, 0), RowDraws(rows.device, len(rows), row, extreme) as draws:
             altered = as_scores(model(rows.clone()))
             if not draws.by_rows or differ(altered[[row]], scores[[row]]):
                 return SHARED_DRAW
-    return "a sample's scores change with the others in its batch" if depends_on_others() else None
+    return _MIXES_SAMPLES if depends_on_others() else None
 
 
-class _Largest(TorchFunctionMode):
+class _LargestActivation(TorchFunctionMode):
     """Notes the largest tensor that grows with the batch."""
 
     def __init__(self, rows: int, numbers: int) -> None:

@@ -24,17 +24,17 @@ def race(runner: Runner, forms: Mapping[int, Sequence[Form]], largest_batch: int
     """The fastest runner that turns up. `forms` are those that each member may take."""
     if _SHARE * samples < _TRIAL * runner.batch:
         return runner
-    track = _Track(runner, samples)
-    if track.deadline == math.inf:  # sampling will meet the same trouble, and deal with it
+    contest = _Race(runner, samples)
+    if contest.deadline == math.inf:  # sampling will meet the same trouble, and deal with it
         return runner
-    # The plain model comes first, so that no job with a race is slower than a loop over it.
-    track.try_forms(forms, lambda form: not form.rewrites)
-    track.try_batches(largest_batch)
-    track.try_forms(forms, lambda form: form.rewrites)
-    return track.best
+    # The plain model comes first, so that it is timed even if the race is cut short.
+    contest.try_forms(forms, lambda form: not form.rewrites)
+    contest.try_batches(largest_batch)
+    contest.try_forms(forms, lambda form: form.rewrites)
+    return contest.best
 
 
-class _Track:
+class _Race:
     def __init__(self, runner: Runner, samples: int) -> None:
         start = time.perf_counter()
         self.best = runner
@@ -46,29 +46,30 @@ class _Track:
         winners: dict[str, Form] = {}
         for j, candidates in forms.items():
             member = self.best.checkers[j].member
-            architecture = str(
-                [type(member.network), *(weight.shape for weight in member.network.parameters())]
-            )
+            shapes = [weight.shape for weight in member.network.parameters()]
+            architecture = f"{type(member.network)} {shapes}"
             if architecture in winners:
                 winner = winners[architecture]
                 if winner in candidates and self._is_new(j, winner):
-                    self.best = _fitting(partial(self._in_form, j, winner)) or self.best
+                    self.best = _if_memory_allows(partial(self._in_form, j, winner)) or self.best
                     self._pace[j] = pace(self.best, j)
                 continue
             twins = sum(type(each.member.network) is type(member.network) for each in self.best.checkers)
             for form in filter(wanted, candidates):
                 if form.races and self._is_new(j, form) and self._has_time([j], twins * form.build_seconds):
-                    self._duel(_fitting(partial(self._in_form, j, form)), [j])
+                    self._duel(_if_memory_allows(partial(self._in_form, j, form)), [j])
             winners[architecture] = self.best.entries[j].form
 
     def try_batches(self, largest: int) -> None:
         """Halve the batch for as long as that is faster, or else double it."""
-        members, first = list(self.best.entries), self.best.batch
+        members = list(self.best.entries)
+        first = self.best.batch
         rebuilding = sum(entry.form.build_seconds for entry in self.best.entries.values())
         for factor in (0.5, 2):
             while 2 <= (batch := int(self.best.batch * factor)) <= largest:
-                affordable = self._has_time(members, rebuilding, factor)
-                if not (affordable and self._duel(_fitting(partial(self._resized, batch)), members)):
+                if not self._has_time(members, rebuilding, factor):
+                    break
+                if not self._duel(_if_memory_allows(partial(self._resized, batch)), members):
                     break
             if self.best.batch != first:
                 return
@@ -87,7 +88,8 @@ class _Track:
     def _resized(self, batch: int) -> Runner | None:
         entries = {}
         for j, entry in self.best.entries.items():
-            if not (resized := self.best.checkers[j].passing(entry.form, batch, entry.built)):
+            resized = self.best.checkers[j].passing(entry.form, batch, entry.built)
+            if resized is None:
                 return None
             entries[j] = resized
         return replace(self.best, entries=entries, batch=batch)
@@ -97,14 +99,20 @@ class _Track:
         if challenger is None:
             return False
         theirs = {j: pace(challenger, j) for j in members}
-        for rematch in range(_REMATCHES + 1):
-            if sum(theirs.values()) >= _MARGIN * sum(self._pace[j] for j in members):
+
+        def is_behind() -> bool:
+            return sum(theirs.values()) >= _MARGIN * sum(self._pace[j] for j in members)
+
+        for _ in range(_REMATCHES):
+            if is_behind():
                 return False
-            for j in members if rematch < _REMATCHES else ():
+            for j in members:
                 self._pace[j] = min(self._pace[j], pace(self.best, j))
                 theirs[j] = min(theirs[j], pace(challenger, j))
+        if is_behind():
+            return False
         self.best = challenger
-        self._pace |= theirs
+        self._pace.update(theirs)
         return True
 
 
@@ -126,7 +134,7 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _fitting(make: Callable[[], Runner | None]) -> Runner | None:
+def _if_memory_allows(make: Callable[[], Runner | None]) -> Runner | None:
     try:
         return make()
     except RuntimeError as error:

@@ -66,7 +66,8 @@ class RowDraws(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self._device, self._rows, self._spared, self._extreme = device, rows, spared, extreme
-        self._state, self._by_rows = state(device), True
+        self._state = state(device)
+        self._by_rows = True
 
     @property
     def by_rows(self) -> bool:
@@ -77,7 +78,8 @@ class RowDraws(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         before = state(self._device)
         result = func(*args, **(kwargs or {}))
-        self._by_rows &= before == self._state
+        if before != self._state:  # something else has drawn since torch last did
+            self._by_rows = False
         self._state = state(self._device)
         if self._state != before:  # attention has the tag even with its dropout off
             for drawn in result if isinstance(result, tuple) else [result]:  # a GPU's dropout gives two

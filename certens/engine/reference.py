@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from certens.engine import randomness
-from certens.engine.agreement import TOLERANCE, Scale
+from certens.engine.agreement import TOLERANCE, ScoreScale
 from certens.engine.copies import Moved
 from certens.engine.devices import is_out_of_memory, tensors_of
 from certens.engine.probe import Probe
 from certens.errors import InputError, first_line
 from certens.models import Classifier, as_scores, check_scores
 
+CHANGES = "its scores change from call to call, through a state or a random generator of its own"
 
-class Failure(InputError):
-    """A model raised an error."""
+
+class ModelRaised(InputError):
+    """The model itself raised an error, which another type of input might avoid."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Reference:
     converted: bool  # its weights have another type than the inputs, and it runs only once they are cast
     scores: Tensor  # on the probe
     first: Tensor  # on its first row, with a fixed seed if it draws
-    scale: Scale
+    scale: ScoreScale
     tolerance: float  # of the coarsest number format that it computes in
     draws: bool  # from a global random generator
 
@@ -79,7 +81,7 @@ class Reference:
         if _may_be_a_probability(model, alone, probe.rows, scores):
             check_scores(alone, probe.rows[:2])
         first = _seeded(alone, probe) if draws else scores[:1]
-        scale = Scale.of(scores, probe.same_input)
+        scale = ScoreScale.of(scores, probe.same_input)
         found = Reference(name, model, alone, converted, scores, first, scale, TOLERANCE[coarsest], draws)
         if not found.repeats(probe):
             raise dependent(name, CHANGES)
@@ -94,9 +96,6 @@ class Reference:
 def _seeded(alone: Alone, probe: Probe) -> Tensor:
     with randomness.own_randomness(alone.device, 0):
         return alone(probe.rows[:1])
-
-
-CHANGES = "its scores change from call to call, through a state or a random generator of its own"
 
 
 def dependent(name: str, how: str) -> InputError:
@@ -117,7 +116,7 @@ def _way_to_call(
         for copies in (1, 2):
             alone = Alone(call, device, copies)
             try:
-                with _Types() as types:
+                with _FloatTypes() as types:
                     alone(row)
             except Exception as error:
                 errors.append(error)
@@ -139,10 +138,10 @@ def _failure(name: str, batch: Tensor, error: Exception) -> InputError:
         return InputError(f"There is no memory left for {name} to take even one sample. Free some.")
     if isinstance(error, InputError):
         return InputError(f"{name}: {error}")
-    return Failure(f"{name} fails on inputs of shape {tuple(batch.shape[1:])}: {first_line(error)}")
+    return ModelRaised(f"{name} fails on inputs of shape {tuple(batch.shape[1:])}: {first_line(error)}")
 
 
-class _Types(TorchFunctionMode):
+class _FloatTypes(TorchFunctionMode):
     """Notes the floating-point types that are computed in."""
 
     def __init__(self) -> None:

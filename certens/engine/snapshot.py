@@ -22,11 +22,11 @@ class Snapshot:
     """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        self.layers = layers = [layer for model in models for layer in model.modules()]
+        self.layers = [layer for model in models for layer in model.modules()]
         self.tensors = [tensor for model in models for tensor in tensors_of(model)]
         # A scripted layer keeps its mode and its tensors outside its Python attributes.
-        self._modes = [(layer, layer.training) for layer in layers if hasattr(layer, "training")]
-        waiting: list[Any] = [*layers, *self.tensors]
+        self._modes = [(layer, layer.training) for layer in self.layers if hasattr(layer, "training")]
+        waiting: list[Any] = [*self.layers, *self.tensors]
         self._containers: list[tuple[Any, list[Any]]] = []
         self._values: list[_Values] = []
         self.others: list[Any] = []
@@ -62,8 +62,9 @@ class Snapshot:
         if isinstance(value, tuple):
             return value
         if isinstance(value, CONTAINERS):
-            self._containers.append((value, items_of(value)))
-            return self._containers[-1][1]
+            items = items_of(value)
+            self._containers.append((value, items))
+            return items
         if nn.parameter.is_lazy(value):
             raise InputError("A model has a lazy layer with no weights yet. Load its weights first.")
         if is_dense(value):
@@ -96,6 +97,7 @@ def is_dense(value: Any) -> bool:
 
 
 def items_of(container: Any) -> list[Any]:
+    """Of a dict, its keys and then its values."""
     return list(chain(container, container.values()) if isinstance(container, dict) else container)
 
 

@@ -28,7 +28,8 @@ class Surroundings:
         """`known` are the ids of what is watched already."""
         self._checks: list[Callable[[], bool]] = []
         self._bytes = 0
-        waiting, seen = list(roots), dict.fromkeys(known)
+        waiting = list(roots)
+        seen = dict.fromkeys(known)
         while waiting and len(seen) < len(known) + _MOST_OBJECTS:
             value = waiting.pop()
             if id(value) not in seen:

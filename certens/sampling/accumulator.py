@@ -47,13 +47,15 @@ class Accumulator:
     ) -> None:
         """The first segments keep sums. `top` is (those segments, classifiers): the pilot's classes."""
         self._samples, self._top, self._projection = samples, top, projection
-        inputs, classifiers = samples.inputs, top.shape[1]
+        inputs = samples.inputs
+        classifiers = top.shape[1]
         self.counts = inputs.new_zeros(len(samples.segments), voters, classes + 1, dtype=torch.int64)
         self.sums = inputs.new_zeros(len(top), classifiers + 1, inputs.shape[1:].numel(), dtype=torch.float64)
         self.moments: dict[int, Tensor] = {}  # by the input's place in the round
         self._voter = torch.arange(voters, device=inputs.device)[:, None]
         self._held: list[tuple[Tensor, Tensor]] = []  # rows of one input, on their way into its moments
-        self._holder = self._held_numbers = 0
+        self._holder = 0  # that input's place in the round
+        self._held_numbers = 0
 
     def add(self, batch: Batch, votes: Tensor, draws: Tensor | None) -> None:
         """`votes` is (voters, rows), with the classifiers first. Sums need the normal `draws`."""
@@ -64,17 +66,18 @@ class Accumulator:
         if not summed:
             return
         assert draws is not None
-        rows, noise = summed[-1].rows.stop, draws.flatten(1)
+        rows = summed[-1].rows.stop
+        noise = draws.flatten(1)
         missed = votes[: self._top.shape[1], :rows] != self._top.index_select(0, batch.segment[:rows]).T
+        # A row for each classifier, which sums its misses' noise, and a row of ones, which sums all of it.
         weights = functional.pad(missed.to(noise.dtype), (0, 0, 0, 1), value=1.0)
         for start in range(0, len(summed), _SEGMENTS_AT_ONCE):
             self._add_sums(summed[start : start + _SEGMENTS_AT_ONCE], batch.segment, weights, noise)
         if self._projection is not None:
             features = self._projection(noise[:rows])
             for piece in summed:
-                self._hold(
-                    self._samples.segments[piece.segment].owner, features[piece.rows], missed[:, piece.rows]
-                )
+                owner = self._samples.segments[piece.segment].owner
+                self._hold(owner, features[piece.rows], missed[:, piece.rows])
 
     def flush(self) -> None:
         """Add the rows that were held back into the upper triangle of their input's second moments."""
@@ -88,7 +91,9 @@ class Accumulator:
         for moments, missed in zip(self.moments[self._holder], flags, strict=True):
             # Picking out the misses saves work, but on a GPU the host would have to wait for their number.
             rows = features * missed[:, None] if features.is_cuda else features[missed]
-            for start in range(0, len(moments) if len(rows) else 0, _STRIP):
+            if not len(rows):
+                continue
+            for start in range(0, len(moments), _STRIP):
                 strip = slice(start, start + _STRIP)
                 moments[strip, start:].add_(rows[:, strip].T @ rows[:, start:])
         self._held, self._held_numbers = [], 0

@@ -22,14 +22,15 @@ class Buffers:
     def __init__(
         self, example: Tensor, rows: int, noises: Sequence[Noise], mixture: bool, threads: Executor
     ) -> None:
-        shape, device = tuple(example.shape[1:]), example.device
+        shape = tuple(example.shape[1:])
+        device = example.device
         self.noisy = [example[:1].repeat(rows, *[1] * len(shape)) for _ in noises]
         kinds = {noise.draws for noise in noises} - {"passes"}
         self.draws = {kind: torch.empty_like(self.noisy[0]) for kind in kinds}
-        self.choices = example.new_zeros(rows, dtype=torch.float64)
+        self.mixture_draws = example.new_zeros(rows, dtype=torch.float64)
         self._noises = [(noise, noise.constants_like(example)) for noise in noises]
         self._blocks = {kind: Blocks(shape, device, threads, uniform=kind == "uniform") for kind in kinds}
-        self._choosing = Blocks(None, device, uniform=True) if mixture else None
+        self._mixture_blocks = Blocks(None, device, uniform=True) if mixture else None
         self._at_once = example.is_cuda and example.dtype == torch.float32 and kernel_works(device)
         self._kernel_adds = self._at_once and list(noises) == [Gaussian(noises[0].sigma)]
 
@@ -42,17 +43,19 @@ class Buffers:
             self._apply(samples, batch)
 
     def _apply(self, samples: Round, batch: Batch) -> None:
-        rows, first = batch.rows, samples.segments[batch.pieces[0].segment]
+        rows = batch.rows
         if len(batch.pieces) == 1:
-            clean = samples.inputs[first.owner]
+            segment = samples.segments[batch.pieces[0].segment]
+            clean = samples.inputs[segment.owner]
         else:
             clean = samples.inputs.index_select(0, samples.owner.index_select(0, batch.segment))
         for j, (noise, constants) in enumerate(self._noises):
-            draws = (
-                self._passes(samples, batch) if noise.draws == "passes" else self.draws[noise.draws][:rows]
-            )
+            if noise.draws == "passes":
+                draws = self._passes(samples, batch)
+            else:
+                draws = self.draws[noise.draws][:rows]
             noisy = noise.apply(clean, draws, constants)
-            if rows == len(self.choices):
+            if rows == len(self.noisy[j]):
                 self.noisy[j] = noisy
             else:
                 self.noisy[j][:rows] = noisy
@@ -61,20 +64,25 @@ class Buffers:
         places = [(piece.rows, samples.segments[piece.segment].stream, piece.start) for piece in batch.pieces]
         for kind, blocks in self._blocks.items():
             blocks.fill([(self.draws[kind][rows], stream, start) for rows, stream, start in places])
-        if self._choosing:
-            self._choosing.fill([(self.choices[rows], stream, start) for rows, stream, start in places])
+        if self._mixture_blocks:
+            self._mixture_blocks.fill(
+                [(self.mixture_draws[rows], stream, start) for rows, stream, start in places]
+            )
 
     def _draw_at_once(self, samples: Round, batch: Batch) -> None:
         """One launch for each kind of draws."""
         from certens.sampling import noise_kernel
 
-        sigma, noisy = self._noises[0][0].sigma, self.noisy[0] if self._kernel_adds else None
+        first_noise, _ = self._noises[0]
+        noisy = self.noisy[0] if self._kernel_adds else None
         for kind, draws in self.draws.items():
-            noise_kernel.fill(samples, batch, sigma, draws, noisy, self.choices, uniform=kind == "uniform")
+            noise_kernel.fill(
+                samples, batch, first_noise.sigma, draws, noisy, self.mixture_draws, uniform=kind == "uniform"
+            )
 
     def _passes(self, samples: Round, batch: Batch) -> Tensor:
         """Each row's place among its input's samples."""
-        places = torch.arange(batch.first, batch.first + batch.rows, device=self.choices.device)
+        places = torch.arange(batch.first, batch.first + batch.rows, device=self.mixture_draws.device)
         numbers = places + samples.shift.index_select(0, batch.segment)
         return numbers.to(self.noisy[0].dtype).view(-1, *[1] * (self.noisy[0].ndim - 1))
 

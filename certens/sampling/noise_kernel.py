@@ -25,14 +25,15 @@ def fill(
     sigma: float,
     noise: Tensor,
     noisy: Tensor | None,
-    draws: Tensor,
+    mixture_draws: Tensor,
     *,
     uniform: bool = False,
 ) -> None:
-    """Write `noise` and the mixture's `draws` and, if it is given, the inputs plus σ times the noise."""
-    size, adds = math.prod(noise.shape[1:]), noisy is not None
+    """Write `noise` and `mixture_draws` and, if it is given, the inputs plus σ times the noise."""
+    size = math.prod(noise.shape[1:])
+    adds = noisy is not None
     table = samples.shift, samples.owner, samples.key, samples.pilot
-    buffers = samples.inputs, noise, noisy if adds else noise, draws
+    buffers = samples.inputs, noise, noisy if adds else noise, mixture_draws
     _fill[(batch.rows, triton.cdiv(size, 2 * _PAIRS))](
         batch.segment, *table, *buffers, batch.first, sigma, size, PAIRS=_PAIRS, UNIFORM=uniform, ADDS=adds
     )
@@ -114,11 +115,10 @@ def on_the_host(
     high, low, turn, _ = philox(stream.key, pairs, samples[:, None], stream.pilot, 0)
     radius = np.sqrt(-2 * np.log((high + (low + 0.5) / 2**32) / 2**32))
     angle = 2 * np.pi * ((turn + 0.5) / 2**32 - 0.5)
-    both = (
-        [(high >> 8) / 2**24, (turn >> 8) / 2**24]
-        if uniform
-        else [radius * np.cos(angle), radius * np.sin(angle)]
-    )
+    if uniform:
+        both = [(high >> 8) / 2**24, (turn >> 8) / 2**24]
+    else:
+        both = [radius * np.cos(angle), radius * np.sin(angle)]
     values = np.stack(both, -1).reshape(len(samples), -1)
     high, low, _, _ = philox(stream.key, 0, samples, stream.pilot, 1)
     return values[:, :size], ((high >> 11) * 2.0**32 + low) / 2**53

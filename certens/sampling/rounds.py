@@ -75,4 +75,5 @@ class Round:
                 if filled == self._batch or first + filled == self.samples:
                     places = torch.arange(first, first + filled, device=self.inputs.device)
                     yield Batch(first, pieces, torch.searchsorted(self._ends, places, right=True))
-                    pieces, first, filled = [], first + filled, 0
+                    first += filled
+                    pieces, filled = [], 0

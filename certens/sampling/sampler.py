@@ -2,7 +2,7 @@
 
 Work goes in rounds. In each, every active input takes its next stage (the pilot, or the samples up to its
 next look), packed into full batches with the inputs that need the same members. The host waits for the device
-once for each such group: to audit it, to choose classes, and to let finished inputs leave and new ones enter.
+after each such group: to audit it, to choose classes, and to let finished inputs leave and new ones enter.
 """
 
 import math
@@ -107,8 +107,10 @@ class Sampler:
     def _admit(self, active: list[_Active], waiting: Iterator[tuple[int, Tensor]]) -> list[_Active]:
         """As many new inputs as the round after this one has room for."""
         runner, plan = self._engine.runner, self._plan
-        classifiers, size = len(self._panel.names), self._example.shape[1:].numel()
-        numbers = size + classifiers * (2 * runner.classes + len(plan.features or ()) ** 2) + 512
+        classifiers = len(self._panel.names)
+        size = self._example.shape[1:].numel()
+        features = len(plan.features) if plan.features else 0
+        numbers = size + classifiers * (2 * runner.classes + features**2) + 512  # that one input holds
         if plan.sums:
             numbers += 4 * (classifiers + 1) * size
         staying = [self._stages[each.stage + 1] for each in active if each.stage + 1 < len(self._stages)]
@@ -119,7 +121,8 @@ class Sampler:
         )
 
         blank = np.zeros((classifiers, runner.classes), dtype=np.int64)
-        first_stage, keeps_input = 0 if plan.n0 else 1, any(noise.caps_needed for noise in plan.noises)
+        first_stage = 0 if plan.n0 else 1
+        keeps_input = any(noise.caps_needed for noise in plan.noises)
         admitted = []
         for index, x in islice(waiting, max(room, 0)):
             clean = x.cpu().numpy().ravel() if keeps_input else None
@@ -138,15 +141,15 @@ class Sampler:
     def _took_stage(self, group: list[_Active], members: frozenset[int], threads: Executor) -> bool:
         """Take each input's next stage. False, with none of them changed, if memory ran out."""
         try:
-            samples, total = self._lay_out(group)
+            samples, accumulator = self._lay_out(group)
             audit = Audit(self._engine.runner, len(samples), self._chance)
-            batches = self._batches(samples, members, total, audit, threads)
+            batches = self._batches(samples, members, accumulator, audit, threads)
             for _ in islice(batches, _QUEUED_BATCHES if self._example.is_cuda else 0):
                 pass
             self._hand_over()
             for _ in batches:
                 pass
-            tallies = self._tallies(group, samples, total)
+            tallies = self._tallies(group, samples, accumulator)
             audit.check()
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -172,49 +175,57 @@ class Sampler:
 
     def _lay_out(self, active: list[_Active]) -> tuple[Round, Accumulator]:
         """Inputs enter last, so the pilots follow all the segments that keep sums: one for each half."""
-        runner, device, classifiers = self._engine.runner, self._example.device, len(self._panel.names)
+        runner = self._engine.runner
+        device = self._example.device
         segments, tops = [], []
         for owner, each in enumerate(active):
-            (start, stop), stream = self._stages[each.stage], Stream(each.key, pilot=each.stage == 0)
-            if self._plan.sums and each.stage:
+            start, stop = self._stages[each.stage]
+            stream = Stream(each.key, pilot=each.stage == 0)
+            if self._plan.sums and not stream.pilot:
                 middle = start + stop // 2 - start // 2
                 segments += [Segment(owner, stream, start, middle), Segment(owner, stream, middle, stop)]
                 tops += [each.tally.top] * 2
             else:
                 segments.append(Segment(owner, stream, start, stop))
-        samples = Round(
-            torch.stack([each.x for each in active]).to(device).contiguous(), segments, runner.batch
-        )
-        top = torch.from_numpy(np.array(tops, np.int64).reshape(-1, classifiers)).to(device)
+        inputs = torch.stack([each.x for each in active]).to(device).contiguous()
+        samples = Round(inputs, segments, runner.batch)
+        top = torch.from_numpy(np.array(tops, np.int64).reshape(-1, len(self._panel.names))).to(device)
         return samples, Accumulator(samples, len(self._panel.voters), runner.classes, top, self._projection)
 
     def _batches(
-        self, samples: Round, members: frozenset[int], total: Accumulator, audit: Audit, threads: Executor
+        self,
+        samples: Round,
+        members: frozenset[int],
+        accumulator: Accumulator,
+        audit: Audit,
+        threads: Executor,
     ) -> Iterator[None]:
-        """Run the round, pausing after each batch. No batch waits for the device."""
+        """Run the round, pausing after each batch. Only `Voting` may wait for the device."""
         runner, noises = self._engine.runner, self._plan.noises
         voting = Voting(runner, self._panel, members, exact=isinstance(noises[0], SplitExact))
         buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._panel.names, threads)
         for number, batch in enumerate(samples):
             buffers.fill(samples, batch)
-            ballot = voting(buffers.noisy, buffers.choices, batch.rows)
-            total.add(batch, ballot.votes, buffers.draws.get("normal"))
+            ballot = voting(buffers.noisy, buffers.mixture_draws, batch.rows)
+            accumulator.add(batch, ballot.votes, buffers.draws.get("normal"))
             if audit.wants(number):
                 inputs = [piece.rows for piece in batch.pieces]
                 audit.hold(number, inputs, buffers.noisy, ballot.votes, ballot.scores, ballot.ran)
             self._progress(batch.rows)
             yield
-        total.flush()
+        accumulator.flush()
 
-    def _tallies(self, active: list[_Active], samples: Round, total: Accumulator) -> list[Tally]:
+    def _tallies(self, active: list[_Active], samples: Round, accumulator: Accumulator) -> list[Tally]:
         """Each input's tally, with this round's totals from the device."""
         firsts = np.flatnonzero(np.diff([segment.owner for segment in samples.segments], prepend=-1))
-        every_count = np.add.reduceat(total.counts.cpu().numpy(), firsts)
-        sums, names, tallies = total.sums.cpu().numpy(), self._panel.names, []
+        every_count = np.add.reduceat(accumulator.counts.cpu().numpy(), firsts)
+        sums = accumulator.sums.cpu().numpy()
+        names = self._panel.names
+        tallies = []
         for owner, (each, first, votes) in enumerate(zip(active, firsts, every_count, strict=True)):
             if votes[:, -1].any():
-                exact = self._engine.runner.precision in ("float32", "float64")
-                remedy = "Check its weights" if exact else "Use float32"
+                full_precision = self._engine.runner.precision in ("float32", "float64")
+                remedy = "Check its weights" if full_precision else "Use float32"
                 raise InputError(
                     f"A model gave scores that are not finite at input {each.tally.index}. {remedy}."
                 )
@@ -228,6 +239,6 @@ class Sampler:
                 own = sums[first : first + 2].swapaxes(0, 1)
                 more = replace(more, miss_sums=own[:-1], noise_sums=np.broadcast_to(own[-1], own[:-1].shape))
             if self._projection:
-                more = replace(more, moments=total.moments[owner].cpu().numpy())
+                more = replace(more, moments=accumulator.moments[owner].cpu().numpy())
             tallies.append(each.tally.plus(more, each.live, "mixture" in compress(names, each.live)))
         return tallies

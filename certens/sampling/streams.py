@@ -57,8 +57,9 @@ class Blocks:
         uniform: bool = False,
     ) -> None:
         numbers, most_rows = _BLOCK[device.type]
-        self._uniform, self._for_mixture = uniform, shape is None
-        self._shape, self._threads = shape or (), threads
+        self._uniform, self._threads = uniform, threads
+        self._for_mixture = shape is None
+        self._shape = shape or ()
         self._rows = min(power_of_two(numbers / math.prod(self._shape)), most_rows)
         count = torch.get_num_threads() if threads and device.type == "cpu" else 1
         self._generators = [torch.Generator(device) for _ in range(count)]
@@ -71,16 +72,20 @@ class Blocks:
         count = max(min(len(self._generators), len(cuts), numbers // _REPAYS_A_THREAD), 1)
         shares = [(cuts[k::count], self._generators[k], cuts[-1]) for k in range(count)]
         others = [self._threads.submit(self._write, *share) for share in shares[1:] if self._threads]
-        self._held = self._write(*shares[0]) | {
-            seed: b for other in others for seed, b in other.result().items()
-        }
+        held = self._write(*shares[0])
+        for other in others:
+            held |= other.result()
+        self._held = held  # only now, as the other threads read the old one
 
     def _cuts(self, out: Tensor, stream: Stream, start: int) -> list[_Cut]:
-        cuts, filled = [], 0
+        # An input has four streams, whose blocks take turns among its seeds.
+        turn = (2 if self._for_mixture else 0) + (1 if stream.pilot else 0)
+        cuts = []
+        filled = 0
         while filled < len(out):
             block, offset = divmod(start + filled, self._rows)
             count = min(self._rows - offset, len(out) - filled)
-            seed = (stream.key + _STRIDE * (4 * block + 2 * self._for_mixture + stream.pilot)) % 2**64
+            seed = (stream.key + _STRIDE * (4 * block + turn)) % 2**64
             cuts.append(_Cut(seed, offset, out[filled : filled + count]))
             filled += count
         return cuts

@@ -24,7 +24,9 @@ def settle_near_ties(scores: Tensor, members: list[int], noisy: Tensor, runner: 
         least, most = (low - high.logsumexp(-1, True)).exp(), (high - low.logsumexp(-1, True)).exp()
         doubtful |= _overlap((weights * least).sum(0), (weights * most).sum(0))
     rows = (doubtful & scores.isfinite().all(-1).all(0)).nonzero()[:, 0]
-    for j in members if len(rows) else ():
+    if not len(rows):
+        return
+    for j in members:
         alone = runner.checkers[j].member.reference.alone
         before = randomness.state(alone.device)
         scores[j, rows] = alone(noisy[rows]).to(scores)

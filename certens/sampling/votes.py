@@ -1,5 +1,6 @@
 """One step: a batch of noisy inputs in, every classifier's votes out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,46 +35,50 @@ class Voting:
         self._support = (weights * 1e9).round().long().view(-1, 1, 1)  # ties are exact
         self._thresholds = weights.cumsum(0)[:-1].view(-1, 1)
 
-    def __call__(self, noisy: Sequence[Tensor], draws: Tensor, rows: int) -> Ballot:
+    def __call__(self, noisy: Sequence[Tensor], mixture_draws: Tensor, rows: int) -> Ballot:
         """Of the first `rows` of the buffers. `noisy` has one for all members, or one for each."""
         run = self._runner.rows_to_run(rows)
         if len(noisy) == 1:
             whole = self._runner.scores(self._always_run, noisy[0][:run])
         else:
             whole = {j: self._runner.scores([j], noisy[j][:run])[j] for j in self._always_run}
-        found, ran = {j: scores[:rows] for j, scores in whole.items()}, {}
+        found = {j: scores[:rows] for j, scores in whole.items()}
+        ran = {}
         if self._run_on_dissent:
             ran = self._add_dissent(noisy[0][:rows], found)
-        unused = found[self._always_run[0]]
-        scores = torch.stack([found.get(j, unused) for j in range(len(self._panel.weights))])
+        stand_in = found[self._always_run[0]]  # for the members that did not run
+        scores = torch.stack([found.get(j, stand_in) for j in range(len(self._panel.weights))])
         if self._exact:
             settle_near_ties(scores, self._always_run, noisy[0], self._runner, self._panel)
-        choices = scores.argmax(-1)
-        votes = torch.stack([self._vote(name, scores, choices, draws[:rows]) for name in self._panel.voters])
-        return Ballot(torch.where(scores.isfinite().all(-1).all(0), votes, scores.shape[-1]), found, ran)
+        tops = scores.argmax(-1)
+        mixture_draws = mixture_draws[:rows]
+        votes = torch.stack([self._vote(name, scores, tops, mixture_draws) for name in self._panel.voters])
+        finite = scores.isfinite().all(-1).all(0)
+        return Ballot(torch.where(finite, votes, scores.shape[-1]), found, ran)
 
-    def _vote(self, name: str, scores: Tensor, choices: Tensor, draws: Tensor) -> Tensor:
+    def _vote(self, name: str, scores: Tensor, tops: Tensor, mixture_draws: Tensor) -> Tensor:
+        """(rows,), from the (members, rows, classes) `scores` and each member's best class in `tops`."""
         if name == "logits":
             return (self._weights * scores).sum(0).argmax(-1)
         if name == "softmax":
             return (self._weights * scores.softmax(-1)).sum(0).argmax(-1)
         if name == "majority":  # a tie goes to the lowest class
-            support = (self._support * (choices[:, None] == choices)).sum(0)
-            return choices.gather(0, (support * scores.shape[-1] - choices).argmax(0, keepdim=True))[0]
+            support = (self._support * (tops[:, None] == tops)).sum(0)
+            return tops.gather(0, (support * scores.shape[-1] - tops).argmax(0, keepdim=True))[0]
         if name == "mixture":
-            return choices.gather(0, (draws >= self._thresholds).sum(0, keepdim=True))[0]
+            return tops.gather(0, (mixture_draws >= self._thresholds).sum(0, keepdim=True))[0]
         if name == "consensus":  # Horváth et al. 2022
-            agreed = (choices[: self._panel.consensus] == choices[0]).all(0)
-            return torch.where(agreed, choices[0], self._vote("logits", scores, choices, draws))
-        return choices[int(name.removeprefix("member"))]
+            agreed = (tops[: self._panel.consensus] == tops[0]).all(0)
+            return torch.where(agreed, tops[0], self._vote("logits", scores, tops, mixture_draws))
+        return tops[int(name.removeprefix("member"))]
 
     def _add_dissent(self, noisy: Tensor, found: dict[int, Tensor]) -> dict[int, Tensor]:
         """Add the other members' scores to `found`, where the first ones disagree. Returns where that is."""
-        choices = torch.stack([found[j].argmax(-1) for j in range(self._panel.consensus or 0)])
-        agreed = (choices == choices[0]).all(0)
+        tops = torch.stack([found[j].argmax(-1) for j in range(self._panel.consensus or 0)])
+        agreed = (tops == tops[0]).all(0)
         # Whole eighths of a batch, as the libraries prepare their kernels anew for each size.
         unit = max(self._runner.batch // 8, 2)
-        count = -(-int((~agreed).sum()) // unit) * unit
+        count = math.ceil(int((~agreed).sum()) / unit) * unit
         if not count:
             return {}
         rows = agreed.byte().argsort(stable=True)[:count]

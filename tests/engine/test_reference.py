@@ -141,7 +141,7 @@ def test_the_property_fails_if_scores_are_compared_by_the_largest(monkeypatch):
     def by_the_largest(self, found, expected):
         return float((found - expected).abs().max() / expected.abs().max())
 
-    monkeypatch.setattr(agreement.Scale, "error", by_the_largest)
+    monkeypatch.setattr(agreement.ScoreScale, "error", by_the_largest)
     model = moving(-0.15)["a branch that no trace takes"](HARMLESS["a mask"](brightness()))
     assert not is_right(model, -0.15)
 

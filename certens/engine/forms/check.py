@@ -21,7 +21,7 @@ from certens.engine.probe import repeated
 from certens.engine.reference import Alone
 from certens.errors import first_line
 
-_USEFUL = 0.25
+_MOST_INT8_ERROR = 0.25  # as a share of the largest score
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,13 @@ class Checker:
         return noisy if self.denoise is None else self.denoise(noisy)
 
     def _check(self, found: Checked, batch: int) -> Checked:
-        reference, expected = self.member.reference, self.member.reference.scores
+        reference = self.member.reference
+        expected = reference.scores
         if self.precision == torch.int8:
             expected = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
             # Not for soundness, but so that no one spends hours on a classifier that is of no use.
-            if not (expected - reference.scores).abs().max() <= _USEFUL * reference.scores.abs().max():
+            limit = _MOST_INT8_ERROR * reference.scores.abs().max()
+            if not (expected - reference.scores).abs().max() <= limit:  # a NaN fails too
                 raise Disagreement("its scores stray from the model's by over a quarter of the largest")
         # Kernels differ with the size of a batch. For the model as it is, that is left to the audits.
         as_it_is = not found.form.rewrites and self.precision == self.member.probe.rows.dtype
@@ -83,7 +85,8 @@ class Checker:
         for start in range(0, len(self.rows), size):
             scores = found.call(repeated(self.rows, size, start))
             wanted = scores if reference.draws else repeated(expected, size, start)
-            if (error := reference.scale.error(scores, wanted)) > self.tolerance:
+            error = reference.scale.error(scores, wanted)
+            if error > self.tolerance:
                 raise Disagreement(describe(error))
         return found
 

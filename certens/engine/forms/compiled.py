@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from certens.engine.copies import private_copy
-from certens.engine.forms.scoring import Call, Scoring, storage
+from certens.engine.forms.scoring import Call, Scoring, storage_dtype
 from certens.engine.member import Member
 
 
 def compiled(member: Member, precision: torch.dtype, example: Tensor) -> Call:
     from torch._inductor import config
 
-    network = private_copy(member.network, member.device, storage(precision))
+    network = private_copy(member.network, member.device, storage_dtype(precision))
     layout = torch.channels_last if example.ndim == 4 else torch.contiguous_format
     scoring = Scoring(network, precision, member.classes, layout)
 

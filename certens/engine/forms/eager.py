@@ -5,7 +5,7 @@ from torch import Tensor
 
 from certens.engine.copies import private_copy
 from certens.engine.faults import Disagreement
-from certens.engine.forms.scoring import HALVES, Call, Scoring, storage
+from certens.engine.forms.scoring import HALVES, Call, Scoring, storage_dtype
 from certens.engine.member import SHARED_DRAW, Member
 from certens.engine.randomness import RowDraws
 from certens.engine.reference import Alone
@@ -33,7 +33,7 @@ def single(member: Member, precision: torch.dtype, example: Tensor) -> Call:
 
 
 def channels_last(member: Member, precision: torch.dtype, example: Tensor) -> Call:
-    network = private_copy(member.network, member.device, storage(precision))
+    network = private_copy(member.network, member.device, storage_dtype(precision))
     for weight in network.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -43,7 +43,7 @@ def channels_last(member: Member, precision: torch.dtype, example: Tensor) -> Ca
 def denoising(member: Member, precision: torch.dtype) -> Call:
     """The member's denoiser, which runs as it is whatever the form of the network behind it."""
     assert member.denoiser is not None
-    dtype = storage(precision)
+    dtype = storage_dtype(precision)
     denoiser = member.in_place(member.denoiser, dtype)
 
     def denoise(batch: Tensor) -> Tensor:
@@ -56,4 +56,4 @@ def denoising(member: Member, precision: torch.dtype) -> Call:
 
 
 def _own(member: Member, precision: torch.dtype) -> Call:
-    return Scoring(member.in_place(member.network, storage(precision)), precision, member.classes)
+    return Scoring(member.in_place(member.network, storage_dtype(precision)), precision, member.classes)

@@ -16,7 +16,7 @@ Call = Callable[[Tensor], Tensor]  # a batch, which stays as it is, to (batch, c
 HALVES = (torch.float16, torch.bfloat16)
 
 
-def storage(precision: torch.dtype) -> torch.dtype:
+def storage_dtype(precision: torch.dtype) -> torch.dtype:
     """The type of a form's inputs and scores, and of the weights that it does not rewrite."""
     return torch.float64 if precision == torch.float64 else torch.float32
 
@@ -30,7 +30,7 @@ class Scoring:
     only_reads: bool = False  # the network is known to leave its input alone, so it needs no copy
 
     def __call__(self, batch: Tensor) -> Tensor:
-        dtype = storage(self.precision)
+        dtype = storage_dtype(self.precision)
         own = batch.to(dtype) if self.only_reads else batch.to(dtype, memory_format=self.layout, copy=True)
         if self.precision not in HALVES:
             return as_scores(self.network(own)).to(dtype, copy=True)

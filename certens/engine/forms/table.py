@@ -75,7 +75,7 @@ FORMS = (
     Form("plain", _floats, eager.plain, rewrites=False),
     Form("packed", _packs, packed.packed),
     Form("compiled", _floats, compiled.compiled, one_size=True, build_seconds=20),
-    Form("triton", _suits_triton, builders.triton, build_seconds=5, races=False),  # until it has run on a GPU
+    Form("triton", _suits_triton, builders.triton, build_seconds=5, races=False),  # it has not run on a GPU
     Form("single", _floats, eager.single, rewrites=False, races=False),
 )
 

@@ -10,7 +10,7 @@ from certens.engine.agreement import TOLERANCE
 from certens.engine.copies import private_copy
 from certens.engine.forms.conv import folding, int8, pooling
 from certens.engine.forms.packed import pack_linear_layers
-from certens.engine.forms.scoring import Call, Scoring, storage
+from certens.engine.forms.scoring import Call, Scoring, storage_dtype
 from certens.engine.member import Member
 
 
@@ -26,7 +26,8 @@ def fused(member: Member, precision: torch.dtype, example: Tensor) -> Call:
 
 
 def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
-    traced, reference = _fused(member, torch.float32, example), member.reference
+    traced = _fused(member, torch.float32, example)
+    reference = member.reference
     if member.denoiser is None:
         scores = _scoring(traced, member, torch.float32)(member.probe.rows)
         if reference.scale.error(scores, reference.scores) > max(reference.tolerance, TOLERANCE[precision]):
@@ -44,7 +45,7 @@ def triton(member: Member, precision: torch.dtype, example: Tensor) -> Call:
 
 
 def _folded(member: Member, precision: torch.dtype) -> fx.GraphModule:
-    return folding.fold(private_copy(member.network, member.device, storage(precision)), precision)
+    return folding.fold(private_copy(member.network, member.device, storage_dtype(precision)), precision)
 
 
 def _fused(member: Member, precision: torch.dtype, example: Tensor) -> fx.GraphModule:

@@ -25,12 +25,13 @@ def fold(model: nn.Module, dtype: torch.dtype) -> fx.GraphModule:
     traced = tracing.trace(model)
     norms = tracing.layers(traced, nn.BatchNorm2d)
     for node, convolution in tracing.layers(traced, nn.Conv2d).items():
-        if (norm := only_user(node)) and norm in norms:
+        norm = only_user(node)
+        if norm is not None and norm in norms:
             folded = fuse_conv_bn_eval(convolution, norms[norm])
             tracing.swap_in(traced, [node, norm], folded.to(dtype))
     for convolution in tracing.layers(traced, nn.Conv2d).values():
         convolution.to(memory_format=torch.channels_last)
-    output = next(iter(reversed(traced.graph.nodes)))
+    output = traced.graph.output_node()
     for node in traced.graph.find_nodes(op="call_method", target="view"):
         # A view cannot flatten channels last. A copy can, and is the same unless something writes to it.
         if not tracing.may_write_between(traced, node, output) and not isinstance(node.args[-1], torch.dtype):
@@ -45,20 +46,25 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
     for node, convolution in tracing.layers(traced, nn.Conv2d).items():
         if convolution.padding_mode != "zeros" or isinstance(convolution.padding, str):
             continue
-        chain, addend, user = [node], None, only_user(node)
+        chain = [node]
+        addend = None
+        user = only_user(node)
         if user and user.target in _SUMS and not user.kwargs and len(user.all_input_nodes) == 2:
             (other,) = (source for source in user.all_input_nodes if source is not node)
             # An in-place sum into the other operand may be seen elsewhere, so that one stays as it is.
             into_other = user.target is operator.iadd and user.args[0] is other
             movable = not (into_other or tracing.may_write_between(traced, node, user))
             if movable and shapes.get(other) == shapes[node]:
-                chain, addend, user = [node, user], other, only_user(user)
+                chain.append(user)
+                addend = other
+                user = only_user(user)
         rectified = user is not None and (user.target in _RELUS or type(layer_of(traced, user)) is nn.ReLU)
         if user and rectified:
             chain.append(user)
         shape = shapes[node.all_input_nodes[0]]
         fused = _library(convolution, shape, dtype)(convolution, shape, rectified, dtype)
-        shapes[tracing.swap_in(traced, chain, fused, addend)] = shapes[node]
+        call = tracing.swap_in(traced, chain, fused, addend)
+        shapes[call] = shapes[node]
 
     ours = tracing.layers(traced, Fused)
     for node, fused in ours.items():
@@ -77,7 +83,8 @@ def _library(layer: nn.Conv2d, shape: torch.Size, dtype: torch.dtype) -> type[Fu
 
 def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphModule:
     """Carry a NaN from another layer to the scores, where it is noticed. A fused ReLU would make it zero."""
-    output, fused = next(iter(reversed(traced.graph.nodes))), tracing.layers(traced, Fused)
+    output = traced.graph.output_node()
+    fused = tracing.layers(traced, Fused)
     clean: set[fx.Node] = set()
     pools = tracing.layers(traced, nn.MaxPool2d) | tracing.layers(traced, Tiled)
     for node, layer in fused.items():

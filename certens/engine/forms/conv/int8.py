@@ -42,7 +42,8 @@ class Grid:
 
 def made_up_pictures(shape: tuple[int, ...], noise: Noise) -> Tensor:
     """Noisy pictures in [0, 1] with structure at every scale, from faint to saturated."""
-    (channels, *size), generator = shape, torch.Generator().manual_seed(0)
+    channels, *size = shape
+    generator = torch.Generator().manual_seed(0)
     count = min(max(_NUMBERS // math.prod(shape), 4), 256)
 
     def normal(*shape: int) -> Tensor:
@@ -67,7 +68,8 @@ def quantise(traced: fx.GraphModule, pictures: Tensor) -> fx.GraphModule:
         between = source in fused and tracing.only_user(source) and node.users.keys() <= fused.keys()
         if between and pooling.is_usual(pool):
             outputs[source] = grids[node]
-            grids[tracing.swap_in(traced, [node], pooling.OnBytes(pool))] = grids[node]
+            call = tracing.swap_in(traced, [node], pooling.OnBytes(pool))
+            grids[call] = grids[node]
     for node, layer in fused.items():
         source, addend = node.all_input_nodes[0], node.all_input_nodes[-1]
         quantised = Quantised(layer, grids[source], grids[addend], outputs.get(node))
@@ -80,13 +82,14 @@ class Quantised(nn.Module):
 
     def __init__(self, layer: Fused, source: Grid, addend: Grid, output: Grid | None) -> None:
         super().__init__()
-        self.source, self.addend, self.output, self.overwrites = source, addend, output, layer.overwrites
+        self.source, self.addend, self.output = source, addend, output
+        self.overwrites = layer.overwrites
         self.activation = "relu" if layer.rectified else "none"
         weight = layer.weight
         # On several threads, oneDNN's own strided 1×1 kernel mixes up the samples of a narrow layer.
         pointwise = weight.shape[2:] == (1, 1) and layer.padding == (0, 0)
-        self.skip: tuple[int, ...]
-        self.skip, stride = (layer.stride, (1, 1)) if pointwise else ((1, 1), layer.stride)
+        self.skip = layer.stride if pointwise else (1, 1)
+        stride = (1, 1) if pointwise else layer.stride
         geometry = stride, layer.padding, layer.dilation, layer.groups
         steps = weight.abs().amax((1, 2, 3)).clamp(min=1e-20) / _LARGEST_WEIGHT
         integers = (weight / steps.view(-1, 1, 1, 1)).round().to(torch.int8).contiguous()

@@ -15,11 +15,14 @@ class Onednn(Fused):
         self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, input_shape)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        x, layer = self.accept(x), (self.packed, self.bias, *self.geometry)
-        convolve, activation = torch.ops.mkldnn._convolution_pointwise, "relu" if self.rectified else None
+        x = self.accept(x)
+        layer = self.packed, self.bias, *self.geometry
+        convolve = torch.ops.mkldnn._convolution_pointwise
+        activation = "relu" if self.rectified else None
         if addend is None:
             return convolve.default(x, *layer, activation or "none", [], "")
-        addend, after = self.accept(addend), ("add", None, activation, (), "")
+        addend = self.accept(addend)
+        after = "add", None, activation, (), ""
         if self.overwrites:
             return torch.ops.mkldnn._convolution_pointwise_.binary(addend, x, *layer, *after)
         return convolve.binary(x, addend, *layer, *after)

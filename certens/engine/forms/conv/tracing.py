@@ -40,9 +40,9 @@ def layers(traced: fx.GraphModule, kind: type) -> dict[fx.Node, Any]:
     return {node: layer for node, layer in found.items() if isinstance(layer, kind)}
 
 
-def layer_of(traced: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
+def layer_of(traced: fx.GraphModule, node: fx.Node) -> nn.Module | None:
     """The layer that the node calls, unless a hook or a patch could change what that does."""
-    if node is None or node.op != "call_module":
+    if node.op != "call_module":
         return None
     layer = traced.get_submodule(str(node.target))
     return layer if is_untouched(layer) else None
@@ -74,8 +74,10 @@ def swap_in(
     """Replace a chain of nodes by one call of `layer`, made as soon as its inputs exist."""
     name = f"rewritten_{chain[0].name}"
     traced.add_submodule(name, layer)
-    with traced.graph.inserting_before(chain[1] if addend is not None and addend > chain[0] else chain[0]):
-        call = traced.graph.call_module(name, (chain[0].all_input_nodes[0], *([addend] if addend else [])))
+    source = chain[0].all_input_nodes[0]
+    addend_comes_later = addend is not None and addend > chain[0]
+    with traced.graph.inserting_before(chain[1] if addend_comes_later else chain[0]):
+        call = traced.graph.call_module(name, (source,) if addend is None else (source, addend))
     chain[-1].replace_all_uses_with(call)
     for node in reversed(chain):
         traced.graph.erase_node(node)

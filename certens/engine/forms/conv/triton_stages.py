@@ -50,7 +50,8 @@ def onto_chip(traced: fx.GraphModule) -> fx.GraphModule:
 
 def only_reads_its_input(traced: fx.GraphModule) -> bool:
     """Whether nothing sees the batch but `normalise`."""
-    batch, stages = next(iter(traced.graph.nodes)), tracing.layers(traced, Stage)
+    batch = next(iter(traced.graph.nodes))
+    stages = tracing.layers(traced, Stage)
     return all(user in stages and stages[user].inputs < 4 for user in batch.users)
 
 
@@ -66,16 +67,15 @@ def _take_normalisation(traced: fx.GraphModule, node: fx.Node, stage: "Stage") -
             return
         line = torch.arange(2.0, dtype=torch.float64, device=values.device)[:, None]
         at_zero, at_one = functional.pad(step.target(line, values.flatten()), (0, 4 - stage.inputs))
-        stage.scale, stage.shift = (
-            stage.scale * (at_one - at_zero).float(),
-            stage.shift + stage.scale * at_zero.float(),
-        )
+        stage.shift = stage.shift + stage.scale * at_zero.float()
+        stage.scale = stage.scale * (at_one - at_zero).float()
         node.replace_input_with(step, source)
         traced.graph.erase_node(step)
 
 
 def _suits(layer: Fused, *, adds: bool) -> bool:
-    (outputs, inputs, taps, _), (_, _, height, width) = layer.weight.shape, layer.input_shape
+    outputs, inputs, taps, _ = layer.weight.shape
+    _, _, height, width = layer.input_shape
     stride = layer.stride[0]
     return (
         layer.weight.shape[2:] in ((1, 1), (3, 3))
@@ -93,7 +93,7 @@ def _suits(layer: Fused, *, adds: bool) -> bool:
 def _residual_run(traced: fx.GraphModule, first: fx.Node, layers: dict[fx.Node, Fused]) -> list[fx.Node]:
     """The layer, and the blocks of its shape that follow it or that it begins."""
 
-    def alike(node: fx.Node | None) -> bool:
+    def alike(node: fx.Node) -> bool:
         return (
             node in layers
             and layers[node].weight.shape == layers[first].weight.shape
@@ -104,13 +104,16 @@ def _residual_run(traced: fx.GraphModule, first: fx.Node, layers: dict[fx.Node, 
 
     def block(node: fx.Node) -> list[fx.Node]:
         last = only_user(node)
-        whole = (
-            last and alike(node) and alike(last) and len(node.args) == 1 and last.args == (node, *node.args)
-        )
-        return [node, last] if last and whole and not tracing.may_write_between(traced, node, last) else []
+        if last is None or not (alike(node) and alike(last)):
+            return []
+        is_residual = len(node.args) == 1 and last.args == (node, *node.args)
+        return [node, last] if is_residual and not tracing.may_write_between(traced, node, last) else []
 
     run = [first] if len(first.args) > 1 else block(first)
-    while run and len(users := sorted(run[-1].users)) == 2 and block(users[0]) == users:
+    while run:
+        users = sorted(run[-1].users)
+        if len(users) != 2 or block(users[0]) != users:
+            break
         run += users
     return run or [first]
 
@@ -121,10 +124,14 @@ class Stage(nn.Module):
     def __init__(self, layers: list[Fused], adds: bool) -> None:
         super().__init__()
         first = layers[0]
-        (outputs, inputs, taps, _), (_, _, height, width) = first.weight.shape, first.input_shape
-        stride, self.inputs, self.channels = first.stride[0], inputs, max(inputs, 4)
+        outputs, inputs, taps, _ = first.weight.shape
+        _, _, height, width = first.input_shape
+        stride = first.stride[0]
+        self.inputs = inputs
+        self.channels = max(inputs, 4)
         self.output_shape = (height // stride, width // stride, outputs)
-        self.layers = (int(adds), int(adds) + len(layers) - 1)
+        start = 1 if adds else 0  # the kernel's odd layers add
+        self.layers = (start, start + len(layers) - 1)
         self.spent = [False, False]  # which of its inputs it may overwrite
 
         unit = max(outputs, 32)
@@ -171,7 +178,8 @@ class Stage(nn.Module):
         images, _, height, width = x.shape
         if self.inputs == self.channels:
             return x.permute(0, 2, 3, 1).to(self.weights.dtype, copy=copy).contiguous()
-        pixels, area = self.weights.new_empty(images, height, width, 4), height * width
+        pixels = self.weights.new_empty(images, height, width, 4)
+        area = height * width
         x = x.expand(-1, self.inputs, -1, -1)  # as a normalisation may have done to a grey image
         arguments = x.contiguous(), pixels, self.scale, self.shift, images
         normalise[(triton.cdiv(images * area, 512),)](*arguments, CHANNELS=self.inputs, AREA=area, BLOCK=512)
@@ -182,7 +190,9 @@ def _pack(layer: Fused, channels: int, unit: int, lead: int) -> tuple[Tensor, Te
     """The matrices (chunks, 32, unit) that take each chunk of a window to a unit, and the unit's bias."""
     weight = layer.weight
     outputs, inputs, taps, _ = weight.shape
-    pixels, stride, skipped = unit // outputs, layer.stride[0], lead // channels - taps // 2
+    pixels = unit // outputs
+    stride = layer.stride[0]
+    skipped = lead // channels - taps // 2
     window = 32 * math.ceil((skipped + (pixels - 1) * stride + taps) * channels / 32)
     matrix = weight.new_zeros(taps, math.ceil(window / channels), channels, pixels, outputs)
     for pixel in range(pixels):

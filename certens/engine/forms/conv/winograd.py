@@ -43,7 +43,8 @@ class Winograd(Fused):
         self.transformed = (values(3).float() @ taps.reshape(9, -1)).view(-1, *taps.shape[2:])
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        (height, width), m = x.shape[2:], self.tile
+        height, width = x.shape[2:]
+        m = self.tile
         padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
         grid = padded.unfold(1, m + 2, m).unfold(2, m + 2, m).movedim(3, -1)
         windows = grid.reshape(-1, (m + 2) ** 2, grid.shape[-1])  # (tiles, pixels, channels)
