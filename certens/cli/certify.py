@@ -1,10 +1,14 @@
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from certens.cli.flags import parse_sweep
 from certens.cli.output import show
 from certens.console import note
 from certens.runs import names
 from certens.runs.settings import RunSettings
+
+if TYPE_CHECKING:
+    from certens.runs.store import Store
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -25,11 +29,15 @@ def certify(out: str, runs: Sequence[RunSettings]) -> None:
             names.write(run.folder, settings.member_names)
         is_finished = tables is not None
         if not is_finished:
-            note(f"This shard is done. The last one to finish writes the tables in {run.folder}.")
-            if run.withdrawals():
-                note("An audit has withdrawn a form. Run the shards again that ended before it did.")
+            note_shard_done(run, f"the tables in {run.folder}")
     if is_finished:
         show(out)
+
+
+def note_shard_done(store: "Store[Any]", result: str) -> None:
+    note(f"This shard is done. The last one to finish writes {result}.")
+    if store.withdrawals():
+        note("An audit has withdrawn a form. Run the shards again that ended before it did.")
 
 
 def check_later_runs(runs: Sequence[RunSettings]) -> None:

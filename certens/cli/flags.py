@@ -1,19 +1,15 @@
-"""Flags and config files, derived from a dataclass whose fields are made with `settings.setting`."""
+"""Flags, derived from a dataclass whose fields are made with `settings.setting`."""
 
 import argparse
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import Field, fields
-from itertools import pairwise
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 import jsonargparse
-import yaml
 
-from certens import targets
+from certens.cli.config_files import LOADER, SWEEP_LOADER, ConfigMistake, config_path
 from certens.errors import InputError
 from certens.runs import sweep
 from certens.runs.settings import RunSettings
@@ -21,68 +17,7 @@ from certens.runs.settings import RunSettings
 T = TypeVar("T")
 S = TypeVar("S", bound=RunSettings)
 
-_CONFIGS = Path(__file__).parents[1] / "configs"  # in a checkout, a link to the folder at its top
 _FIRST = ("data", "out", "sigma")
-
-
-class _Verbatim(yaml.SafeLoader):
-    """Leaves a number as it is written, for its setting's type to read: `account: 2024_17` is a name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        names = [key.value.replace("-", "_") for key in keys]
-        for position, key in enumerate(keys):
-            if names[position] in names[:position]:
-                raise _mistake(key, f"sets {key.value} a second time. Keep one of the two.")
-        return super().construct_mapping(node, deep)
-
-    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Any:
-        """YAML reads `[0,25, 0,5]` as four numbers."""
-        neighbours = list(pairwise(node.value))
-        tight = [
-            (left, right) for left, right in neighbours if right.start_mark.index == left.end_mark.index + 1
-        ]
-        for left, right in tight:
-            whole = all(isinstance(each.value, str) and each.value.isdecimal() for each in (left, right))
-            if whole and (left.value == "0" or len(tight) < len(neighbours)):
-                raise _mistake(
-                    left,
-                    f"has {left.value},{right.value}, which could be one number or two. "
-                    f"Write {left.value}.{right.value}, or put a space after the comma.",
-                )
-        return super().construct_sequence(node, deep)
-
-
-class _Mistake(Exception):
-    """Is no ValueError, which jsonargparse would catch and reword."""
-
-
-def _mistake(node: yaml.Node, what: str) -> _Mistake:
-    return _Mistake(f"Line {node.start_mark.line + 1} of the config file {what}")
-
-
-def _load(text: str) -> Any:
-    """jsonargparse calls this for a whole file, and again for each value of a setting that is no text."""
-    found = jsonargparse.get_loader("yaml")(text)
-    return yaml.load(text, _Verbatim) if isinstance(found, dict) else found
-
-
-def _load_sweep(text: str) -> Any:
-    """`sigma: 0.25` is a list of one, and targets may be listed by threat."""
-    found = _load(text)
-    for name in ("sigma", "radii", "tolerance") if isinstance(found, dict) else ():
-        given = found.get(name)
-        if isinstance(given, dict) and name != "sigma":
-            found[name] = list(map(str, targets.as_stored(targets.by_threat(given, ""), "")))
-        elif not isinstance(given, list | None):
-            found[name] = [given]
-    return found
-
-
-for _tag in ("int", "float", "timestamp"):
-    _Verbatim.add_constructor(f"tag:yaml.org,2002:{_tag}", _Verbatim.construct_scalar)
-jsonargparse.set_loader("certens", _load, (yaml.YAMLError,))
-jsonargparse.set_loader("certens-sweep", _load_sweep, (yaml.YAMLError,))
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], positional: str | None = None) -> T:
@@ -106,7 +41,7 @@ def _given(
         prog=f"certens {command}",
         usage=f"certens {command} {f'{positional.upper()} ' if positional else ''}[--FLAG VALUE ...]",
         description=kind.__doc__,
-        parser_mode="certens-sweep" if is_sweep else "certens",
+        parser_mode=SWEEP_LOADER if is_sweep else LOADER,
         exit_on_error=False,
         print_config=None,
         formatter_class=argparse.HelpFormatter,
@@ -130,8 +65,8 @@ def _given(
     early.add_argument("--config", action="append", default=[])
     try:
         found, rest = early.parse_known_args(arguments)
-        given = parser.parse_args([*(f"--config={_config_path(path)}" for path in found.config), *rest])
-    except _Mistake as mistake:
+        given = parser.parse_args([*(f"--config={config_path(path)}" for path in found.config), *rest])
+    except ConfigMistake as mistake:
         raise InputError(str(mistake)) from None
     except argparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())}\nSee certens {command} --help.") from None
@@ -145,18 +80,6 @@ def _given(
         if opposite and given[opposite]:
             given[field.name] = False
     return {field.name: given[field.name] for field in declared if given[field.name] is not None}
-
-
-def _config_path(text: str) -> str:
-    """A file of the user's wins over one of ours with the same name."""
-    ours = {path.stem: path for path in sorted(_CONFIGS.glob("*.yaml"))}
-    if os.path.exists(text) and not os.path.isdir(text):
-        return text
-    if (name := text.removeprefix("configs/").removesuffix(".yaml")) in ours:
-        return str(ours[name])
-    if re.fullmatch(r"[\w.-]+", text):
-        raise InputError(f"There is no config file {text}.\nGive a path, or one of {', '.join(ours)}.")
-    return text
 
 
 def _number_as_written(text: object) -> str:
@@ -180,7 +103,8 @@ _SIGMAS = {
 
 def _whole(text: object) -> int:
     """Also as in `--n 1e5`."""
-    if not (found := re.fullmatch(r"(-?\d[\d_]*)(?:[eE]\+?(\d\d?))?", str(text).strip())):
+    found = re.fullmatch(r"(-?\d[\d_]*)(?:[eE]\+?(\d\d?))?", str(text).strip())
+    if not found:
         raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
     return int(found[1]) * 10 ** int(found[2] or 0)
 
@@ -206,7 +130,8 @@ def _flag(field: "Field[Any]", positional: bool) -> dict[str, Any]:
     if isinstance(kind, UnionType):
         (kind,) = (option for option in get_args(kind) if option is not NoneType)
     if get_origin(kind) is not None:
-        kind, flag["nargs"] = get_args(kind)[0], "*" if positional else "+"
+        kind = get_args(kind)[0]
+        flag["nargs"] = "*" if positional else "+"
     elif positional:
         flag["nargs"] = "?"
     choices = ",".join(map(str, field.metadata["choices"]))

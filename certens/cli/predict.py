@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
+from certens.cli.certify import note_shard_done
 from certens.cli.flags import parse
-from certens.console import note
 from certens.runs.settings import PredictSettings
 
 
@@ -12,9 +12,7 @@ def main(arguments: Sequence[str]) -> None:
 
     store, rows = predict_to_file(settings)
     if not rows:
-        note(f"This shard is done. The last one to finish writes {store.table}.")
-        if store.withdrawals():
-            note("An audit has withdrawn a form. Run the shards again that ended before it did.")
+        note_shard_done(store, str(store.table))
         return
     correct = sum(row.predict == row.label for row in rows) / len(rows)
     abstained = sum(row.predict == ABSTAIN for row in rows) / len(rows)

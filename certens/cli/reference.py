@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str]) -> RunSettings:
         checkpoints=[given.checkpoint],
         data=given.dataset,
         out=given.outfile,
-        limit=len(range(0, given.max, given.skip)) or None,
+        limit=len(range(0, given.max, given.skip)) if given.max > 0 else None,
         n0=given.N0,
         n=given.N,
         batch_size=given.batch,

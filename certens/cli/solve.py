@@ -34,7 +34,7 @@ class Options(StoredRun):
             raise InputError(
                 "--plots draws the forecast of --what-if N. For a run's plots, use certens report."
             )
-        for n in self.what_if or [1]:
+        for n in self.what_if or [1]:  # `Settings` refuses a bad n or alpha
             Settings(n=n, **self.changes())
 
     def changes(self) -> dict[str, Any]:

@@ -30,7 +30,8 @@ def _status(folder: Path) -> None:
     from certens.runs.coverage import first_few
 
     found = progress(folder)
-    missing, total = found.missing, found.done + len(found.missing)
+    missing = found.missing
+    total = found.done + len(missing)
     print(f"done       {found.done:,} of {total:,} inputs")
     print(f"missing    {len(missing):,}" + (f": idx {first_few(missing)}" if missing else ""))
     if found.jobs:
@@ -39,7 +40,8 @@ def _status(folder: Path) -> None:
         rest = f"; {unqueued:,} inputs have no job, so submit again" if unqueued else ""
         print(f"jobs       {', '.join(f'{count} {state}' for state, count in states.items())}{rest}")
     print(f"time left  {_time_left(len(missing), found.seconds_each, found.working)}")
-    if not (run := found.run):
+    run = found.run
+    if run is None:
         return
     for forms, count in found.forms.most_common():
         print(f"forms      {', '.join(forms or ['not recorded'])}: {count:,} inputs")

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 from certens.cli.certify import check_later_runs
 from certens.cli.flags import parse_sweep
 from certens.cli.output import show
+from certens.cluster.settings import ClusterSettings
 from certens.console import note
 from certens.errors import counted
 from certens.runs import names
-from certens.runs.settings import ClusterSettings
 
 if TYPE_CHECKING:
     from certens.cluster.slurm import Queued
@@ -49,7 +49,8 @@ def _submit(settings: ClusterSettings) -> "Queued":
     if queued.earlier:
         note(f"Jobs that are still queued or running keep their inputs: {len(queued.earlier)} of them.")
     if queued.new:
-        inputs, array = sum(len(job.inputs) for job in queued.new), queued.new[0].id.partition("_")[0]
+        inputs = sum(len(job.inputs) for job in queued.new)
+        array = queued.new[0].id.partition("_")[0]
         jobs = counted(len(queued.new), "job")
         note(f"Queued {inputs:,} inputs in {jobs}, numbered {array}. Logs go to {queued.folder / 'slurm'}.")
     if not queued.new and not queued.earlier:

@@ -16,7 +16,8 @@ class Options(StoredRun):
 
 def main(arguments: Sequence[str]) -> int:
     options = parse(Options, "verify", arguments, "run")
-    folder, statuses = Path(options.run).expanduser(), []
+    folder = Path(options.run).expanduser()
+    statuses = []
     for each in sweep.folders(folder) or [folder]:
         if each != folder:
             print(f"{each}:")
@@ -37,5 +38,5 @@ def _verify(folder: Path) -> int:
         outcome = f"All {verdict.radii:,} radii of {verdict.inputs:,} inputs are proved by their tallies."
     for withdrawal in run.withdrawals():
         print(f"Withdrawn, with every record that it touched: {withdrawal}")
-    print(outcome, *filter(None, [verdict.coverage]))
+    print(outcome if verdict.coverage is None else f"{outcome} {verdict.coverage}")
     return 1 if verdict.faults else 0

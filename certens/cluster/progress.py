@@ -28,7 +28,7 @@ def progress(folder: Path) -> Progress:
     heads = run.heads() if run else []
     jobs = live_jobs(folder)
     if not jobs:
-        run = Run.open(folder)
+        run = Run.open(folder)  # which refuses a folder that has neither jobs nor a run
     requested = set[int]().union(*(run.requests() if run else ()), *(job.inputs for job in jobs))
     missing = sorted(requested.difference(head.idx for head in heads))
     each = sum(head.seconds for head in heads) / len(heads) if heads else None
@@ -43,13 +43,15 @@ class Follower:
 
     folder: Path
     withdrawals: list[Withdrawal] = field(default_factory=list)
-    _read: dict[Path, int] = field(default_factory=dict)
+    _read: dict[Path, int] = field(default_factory=dict)  # bytes of each file
     _done: set[int] = field(default_factory=set)
 
     def done(self) -> set[int]:
         if run := Run.find(self.folder):
-            if (withdrawals := run.withdrawals()) != self.withdrawals:
-                self.withdrawals, self._read, self._done = withdrawals, {}, set()
+            withdrawals = run.withdrawals()
+            if withdrawals != self.withdrawals:
+                self.withdrawals = withdrawals
+                self._read, self._done = {}, set()
             self._done.update(head.idx for head, _ in run.standing(self._new_lines(run)))
         return self._done
 

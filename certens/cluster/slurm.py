@@ -16,12 +16,13 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from certens.cluster.progress import Follower
+from certens.cluster.settings import ClusterSettings, minutes
 from certens.cluster.submissions import QueuedJob, Submission, ask, known_jobs, live_jobs, log_path
 from certens.cluster.task import Task
 from certens.console import progress_bar
 from certens.errors import InputError
 from certens.runs.runner import rehearse
-from certens.runs.settings import ClusterSettings, RunSettings, minutes
+from certens.runs.settings import RunSettings
 from certens.runs.specification import check_settings
 from certens.runs.store import Run
 from certens.storage.specification import as_stored, from_stored
@@ -61,8 +62,9 @@ def submit(settings: ClusterSettings) -> Queued:
     settings = _with_defaults(settings, devices[0] if devices else None)
     inputs, settled = rehearse(settings, str(settings.device).partition(":")[0])
     for other in promised:
-        for name in () if run else settings.fixed().keys() - other.fixed().keys():
-            # Whichever job starts first would decide.
+        left_open = settings.fixed().keys() - other.fixed().keys()
+        if left_open and not run:  # whichever job starts first would decide
+            name = min(left_open)
             raise InputError(f"The queued jobs will choose their own {name}. Leave it out, or cancel them.")
         # What either leaves open becomes the other's.
         chosen = settled.fixed() | other.fixed()
@@ -71,7 +73,8 @@ def submit(settings: ClusterSettings) -> Queued:
 
     taken = (run.done() if run else set()).union(*(job.inputs for job in earlier))
     shards = (inputs[shard :: settings.jobs] for shard in range(min(settings.jobs, len(inputs))))
-    shares = [share for shard in shards if (share := [index for index in shard if index not in taken])]
+    undone = ([index for index in shard if index not in taken] for shard in shards)
+    shares = [share for share in undone if share]
     submission = Submission(f"certens-{secrets.token_hex(6)}", as_stored(settled), shares)
     new = _queue(settings, folder, submission) if shares else []
     if run:
@@ -81,7 +84,9 @@ def submit(settings: ClusterSettings) -> Queued:
 
 def wait(queued: Queued) -> str | None:
     """Show progress until the jobs have ended. As soon as one leaves inputs undone, says which and why."""
-    follower, pause, wanted = Follower(queued.folder), 0.5, set(queued.inputs)
+    follower = Follower(queued.folder)
+    wanted = set(queued.inputs)
+    pause = 0.5
     jobs = [job for job in (*queued.earlier, *queued.new) if not wanted.isdisjoint(job.inputs)]
     with progress_bar(total=len(wanted), initial=len(follower.done() & wanted), unit=" inputs") as bar:
         while True:
@@ -121,17 +126,12 @@ def _failure(folder: Path, job_id: str, state: str, undone: int) -> str:
 
 def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSettings:
     """With the GPUs, the device and the time settled. `device` is the run's kind, if it has one yet."""
-    rows = ask("sinfo", "--all", "--format=%P|%G|%l")
-    names = settings.partition or os.environ.get("SBATCH_PARTITION")
-    rows = [
-        row for row in rows if (row[0].rstrip("*") in names.split(",") if names else row[0].endswith("*"))
-    ]
-    gpus, kind = settings.gpus, settings.device or device
-    if settings.precision == "int8":
-        kind = "cpu"
+    rows = _partitions(settings.partition or os.environ.get("SBATCH_PARTITION"))
+    kind = "cpu" if settings.precision == "int8" else settings.device or device
+    gpus = settings.gpus
     if gpus is None and not settings.gpus_in_options():
         wanted = kind != "cpu" if kind else any("gpu" in gres for _, gres, _ in rows)
-        gpus = int(wanted or settings.gpu_type is not None)
+        gpus = 1 if wanted or settings.gpu_type is not None else 0
     limit = min([_USUAL_MINUTES, *filter(None, (minutes(limit) for _, _, limit in rows))])
     return replace(
         settings,
@@ -139,6 +139,14 @@ def _with_defaults(settings: ClusterSettings, device: str | None) -> ClusterSett
         device=settings.device or ("cuda" if gpus or settings.gpus_in_options() else "cpu"),
         time=settings.time or str(limit),
     )
+
+
+def _partitions(names: str | None) -> list[list[str]]:
+    """The name, resources and time limit of these partitions, or else of the default, which has a star."""
+    rows = ask("sinfo", "--all", "--format=%P|%G|%l")
+    if names:
+        return [row for row in rows if row[0].rstrip("*") in names.split(",")]
+    return [row for row in rows if row[0].endswith("*")]
 
 
 def _queue(settings: ClusterSettings, folder: Path, submission: Submission) -> list[QueuedJob]:

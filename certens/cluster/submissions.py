@@ -51,12 +51,14 @@ def known_jobs(folder: Path) -> list[QueuedJob]:
         "squeue", "--all", "--array", "--states=all", f"--name={','.join(paths)}", "--format=%j|%i|%T"
     )
     submissions = {name: _read(paths[name]) for name in {name for name, _, _ in lines}}
-    # A submission of one job is no array, and its id has no task number.
-    return [
-        QueuedJob(job, state, submissions[name].shares[int(task or 0)], submissions[name].settings)
-        for name, job, state in lines
-        if not (task := job.partition("_")[2]).startswith("[")  # tasks that were cancelled before they began
-    ]
+    jobs = []
+    for name, job_id, state in lines:
+        task = job_id.partition("_")[2] or "0"  # a submission of one job is no array, and has no task number
+        if task.startswith("["):  # tasks that were cancelled before they began
+            continue
+        submission = submissions[name]
+        jobs.append(QueuedJob(job_id, state, submission.shares[int(task)], submission.settings))
+    return jobs
 
 
 def live_jobs(folder: Path) -> list[QueuedJob]:

@@ -1,1 +1,1 @@
-"""Certifications that live in a folder: their settings, storage, shards and cluster jobs."""
+"""Certifications that live in a folder: their settings, records, shards and tables."""

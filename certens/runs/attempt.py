@@ -31,7 +31,10 @@ class _Overruled(Exception):
 
 
 class Attempt(ABC, Generic[S, J, R]):
-    """Making one checks the settings, files and models against each other and the run, and starts that."""
+    """One process's go at a run.
+
+    Making one loads the files and checks them against the stored run, or starts the run if there is none.
+    """
 
     kind: type[R]
     store: R
@@ -65,7 +68,10 @@ class Attempt(ABC, Generic[S, J, R]):
         return len(self.mine) == len(self.loaded.indices)
 
     def work(self, saved: Callable[[], object] = lambda: None) -> None:
-        """Sample what this process's share lacks, and again whatever is withdrawn from it meanwhile."""
+        """Sample what this process's share lacks, and again whatever is withdrawn from it meanwhile.
+
+        `saved` is called whenever records have been stored.
+        """
         if self.progress and len(self.todo) < len(self.mine):
             note(f"{len(self.mine) - len(self.todo)} of {len(self.mine)} inputs are done already.")
         self._saved = saved
@@ -133,8 +139,9 @@ class Attempt(ABC, Generic[S, J, R]):
         if not self._append:
             self.store.discard_tables()
             self._append = self.store.appender()
-        last, self._clock = self._clock, time.monotonic()
-        seconds = ((self._clock - last) * samples / samples.sum()).round(6)
+        now = time.monotonic()
+        seconds = ((now - self._clock) * samples / samples.sum()).round(6)
+        self._clock = now
         labels = self.loaded.dataset.labels
         heads = [
             Head(index, int(labels[index]), spent, input=self._hashes[index], forms=forms)

@@ -23,9 +23,9 @@ from certens.maths.noises import Noise, SplitExact
 from certens.models import Classifier, at_noises, fingerprint
 from certens.runs.lines import Head
 from certens.runs.loading import Loaded
-from certens.runs.probe import Scores, noisy_rows
+from certens.runs.probe import Margins, noisy_rows
 from certens.runs.settings import PredictSettings, RunSettings
-from certens.runs.specification import Models, PredictSpecification, RunSpecification, S, Specification
+from certens.runs.specification import ModelIdentity, PredictSpecification, RunSpecification, S, Specification
 from certens.runs.store import Store
 from certens.settings import Settings
 from certens.storage import write_once
@@ -41,9 +41,10 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
 
     Any other setting stays as it was given, and so is compared as it was given.
     """
+    members = _members(job, loaded)
     chosen: dict[str, Any] = {
-        "checkpoints": [fingerprint(member) for member in _members(job, loaded)],
-        "normalize": [_normalization(member) for member in _members(job, loaded)],
+        "checkpoints": [fingerprint(member) for member in members],
+        "normalize": [_normalization(member) for member in members],
         "data": loaded.dataset.fingerprint(),
         **_noise_settings(job.noises),
         "weights": job.panel.weights,
@@ -51,7 +52,8 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
         "device": job.device.type,
     }
     if isinstance(job, Job):
-        method, own = job.method, job.noises[0].norm
+        method = job.method
+        own = job.noises[0].norm
         tolerance = targets.as_stored(targets.by_threat(job.settings.tolerance, own), own)
         is_one_number = len(tolerance) == 1 and isinstance(tolerance[0], float)
         chosen |= {
@@ -62,7 +64,8 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
             "tolerance": tolerance[0] if is_one_number else tolerance or None,
             "threats": [ball.name for ball in job.balls if ball.wanted],
         }
-    if isinstance(noise := job.noises[0], SplitExact):  # it uses none of these, so any values will do
+    noise = job.noises[0]
+    if isinstance(noise, SplitExact):  # it uses none of these, so any values will do
         unused = [name for name in _NOT_FOR_EXACT if hasattr(settings, name)]
         chosen |= {name: getattr(Settings(), name) for name in unused} | {"seed": job.seed, "n": noise.passes}
     return replace(settings, **chosen)
@@ -115,11 +118,13 @@ def check_specification(store: Store[Any], given: Specification, loaded: Loaded)
     store.spec.check_same(replace(given, models=None), store.folder)
     recorded = store.manifest.origin.get("architectures", ())
     architectures = list(map(_architecture, loaded.members))
-    check_same(f"The run in {store.folder}", Models(recorded, ()), Models(tuple(architectures), ()))
+    check_same(
+        f"The run in {store.folder}", ModelIdentity(recorded, ()), ModelIdentity(tuple(architectures), ())
+    )
     path = store.folder / "models.json"
     write_once(path, msgspec.json.encode(given.models) + b"\n")
     try:
-        models = msgspec.json.decode(path.read_bytes(), type=Models)
+        models = msgspec.json.decode(path.read_bytes(), type=ModelIdentity)
     except msgspec.DecodeError as error:
         raise damaged(path, error) from None
     replace(store.spec, models=models).check_same(given, store.folder)
@@ -145,17 +150,12 @@ def check_inputs(store: Store[Any], heads: Iterable[Head], loaded: Loaded) -> No
 
 
 def _noise_settings(noises: Sequence[Noise]) -> dict[str, Any]:
-    sigmas, names = [noise.sigma for noise in noises], [noise.name for noise in noises]
+    sigmas = [noise.sigma for noise in noises]
+    names = [noise.name for noise in noises]
+    unset: dict[str, Any] = dict.fromkeys(("sigma", "noise", "member_sigma", "member_noise", "deviations"))
     if len(noises) == 1:
-        found: dict[str, Any] = {
-            "sigma": sigmas[0],
-            "noise": names[0],
-            "member_sigma": None,
-            "member_noise": None,
-        }
-    else:
-        found = {"sigma": None, "noise": None, "member_sigma": sigmas, "member_noise": names}
-    return found | {"deviations": None}
+        return unset | {"sigma": sigmas[0], "noise": names[0]}
+    return unset | {"member_sigma": sigmas, "member_noise": names}
 
 
 def _constants(job: Smoothing) -> tuple[tuple[float, ...], ...]:
@@ -181,20 +181,23 @@ def _source(member: nn.Module) -> str:
     return member.source if isinstance(member, Classifier) else type(member).__name__
 
 
-def _models(job: Smoothing, loaded: Loaded) -> Models:
+def _models(job: Smoothing, loaded: Loaded) -> ModelIdentity:
     images = loaded.dataset.images(range(min(_PROBE_IMAGES, len(loaded.dataset))))
     sigma = max(noise.sigma for noise in job.noises)
     probe = torch.from_numpy(noisy_rows([image.cpu().numpy() for image in images], _PROBE_ROWS, sigma))
     sources = tuple(map(_source, _members(job, loaded)))
-    return Models(sources, tuple(None if found is None else _scores(found) for found in job.scores(probe)))
+    return ModelIdentity(
+        sources, tuple(None if found is None else _margins(found) for found in job.scores(probe))
+    )
 
 
-def _scores(found: Tensor) -> Scores:
+def _margins(found: Tensor) -> Margins:
     epsilon = torch.finfo(found.dtype).eps if found.is_floating_point() else 0.0
-    return Scores.of(found.detach().double().numpy(), epsilon)
+    return Margins.of(found.detach().double().numpy(), epsilon)
 
 
 def _subspaces(job: Job) -> str:
+    """A hash of the masks, bases and directions. Adding 0.0 turns −0.0, which has other bytes, into 0.0."""
     digest = hashlib.sha256()
     for ball, space in job.balls.items():
         if space.basis is not None and space.ray:

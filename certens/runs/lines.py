@@ -24,14 +24,14 @@ read_head = msgspec.json.Decoder(Head).decode
 def sealed(record: dict[str, Any]) -> bytes:
     """The record's line, ending in the CRC-32 of all that stands before the checksum's key."""
     body = json.dumps(record, separators=(",", ":"), allow_nan=False).encode().removesuffix(b"}")
-    return body + _seal(body) + b"\n"
+    return body + _checksum(body) + b"\n"
 
 
 def is_intact(line: bytes) -> bool:
     """False for a line that was torn by a crash, or changed since."""
     body, _, _ = line.rpartition(b',"crc":')
-    return bool(body) and line.rstrip() == body + _seal(body)
+    return bool(body) and line.rstrip() == body + _checksum(body)
 
 
-def _seal(body: bytes) -> bytes:
+def _checksum(body: bytes) -> bytes:
     return b',"crc":%d}' % zlib.crc32(body)

@@ -15,9 +15,10 @@ from certens.data import Dataset, open_dataset
 from certens.maths.noises import Noise
 from certens.maths.threats import Threat
 from certens.models import Classifier, at_noises, load_denoiser, load_model, noise_warning
-from certens.runs.sources import Sources
+from certens.runs.sources import SourceSettings
 
 _EXAMPLES = 13
+_THREAT_IN_A_FILE = re.compile(r"(\w+):(mask|basis|direction)=(.+)")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Loaded:
             yield image
 
 
-def load(settings: Sources, *, tell: bool = True) -> Loaded:
+def load(settings: SourceSettings, *, tell: bool = True) -> Loaded:
     """Open the data and the checkpoints and, on standard error, tell the user what was found."""
     dataset = open_dataset(
         settings.data, split=settings.split, classes=settings.classes, labels=settings.labels
@@ -88,16 +89,16 @@ def _notes(
         elif member.noise == noise.name != "gaussian":
             remarks.append(f"It is smoothed with {noise.name} noise, as it was trained.")
         # Only additive noise shows in the batch norms as such.
-        if (noise.is_additive or member.sigma) and (
-            warning := noise_warning(member, loaded.examples, noise.sigma)
-        ):
-            remarks.append(warning)
+        if noise.is_additive or member.sigma:
+            warning = noise_warning(member, loaded.examples, noise.sigma)
+            if warning:
+                remarks.append(warning)
         yield f"member{j}: {' '.join(remarks)}"
 
 
 def read_threat(threat: str | Threat) -> str | Threat:
     """`l2:mask=eyes.npy`, `l2:basis=dct.npy` and `l2:direction=up.npy` take the file's array and name."""
-    found = isinstance(threat, str) and re.fullmatch(r"(\w+):(mask|basis|direction)=(.+)", threat)
+    found = _THREAT_IN_A_FILE.fullmatch(threat) if isinstance(threat, str) else None
     if not found:
         return threat
     norm, kind, path = found.groups()

@@ -34,7 +34,7 @@ def read(path: Path, kind: type[Spec]) -> Manifest[Spec]:
         number = stored["format"]
         check_format(number, FORMAT, path)
         # Before any upgrade or default, so that no later release changes it.
-        bound = json.dumps(stored | {"origin": None}, sort_keys=True)
+        canonical = json.dumps(stored | {"origin": None}, sort_keys=True)
         if number == 1:
             stored = _upgraded(stored)
         del stored["format"]
@@ -45,13 +45,14 @@ def read(path: Path, kind: type[Spec]) -> Manifest[Spec]:
         raise damaged(path, error) from None
     if command != kind.command:
         raise InputError(f"{path.parent} is from certens {command}, not {kind.command}. Name another folder.")
-    digest = hashlib.sha256(bound.encode()).hexdigest()[:16]
+    digest = hashlib.sha256(canonical.encode()).hexdigest()[:16]
     return Manifest(from_stored(kind, stored, path), origin, number, digest)
 
 
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 as format 2. The settings that it lacks get their defaults."""
-    settings, origin = stored["settings"] | {"noise": "gaussian", "shares": "fixed"}, dict(stored["origin"])
+    settings = stored["settings"] | {"noise": "gaussian", "shares": "fixed"}
+    origin = dict(stored["origin"])
     alpha = origin.pop("stopped_for_alpha", None) or settings["alpha"]
     stopped_for = {"alpha": alpha} | {name: settings[name] for name in ("estimator", "order", "two_sided")}
     moved = {

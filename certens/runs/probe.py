@@ -12,7 +12,7 @@ _LARGEST = 1e30  # stands for infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
-class Scores:
+class Margins:
     """For each row of the probe, the leading classes and how far each is behind the first.
 
     Only differences decide a vote. So no common offset counts, and no masked class widens the tolerance.
@@ -23,7 +23,7 @@ class Scores:
     tolerance: float
 
     @staticmethod
-    def of(scores: Floats, epsilon: float) -> "Scores":
+    def of(scores: Floats, epsilon: float) -> "Margins":
         """From (rows, classes) scores that were computed in a number format with this epsilon."""
         scores = np.nan_to_num(scores, nan=-_LARGEST).clip(-_LARGEST, _LARGEST)
         classes = np.argsort(-scores, axis=1, kind="stable")[:, :_LEADERS]
@@ -33,11 +33,11 @@ class Scores:
         contest = scores[:, classes[0, 0]] - scores[:, classes[0, 1]]
         movement = np.median(np.abs(contest - np.median(contest)))
         tolerance = _ROUNDING * movement + 4 * epsilon * np.abs(top).max()
-        return Scores(
+        return Margins(
             tuple(map(tuple, classes.tolist())), tuple(map(tuple, behind.tolist())), float(tolerance)
         )
 
-    def agree(self, other: "Scores") -> bool:
+    def agree(self, other: "Margins") -> bool:
         if len(self.classes) != len(other.classes):
             return False
         for ours, theirs in zip(self._rows(), other._rows(), strict=True):

@@ -64,14 +64,16 @@ def encode(summary: Summary, found: Certificates) -> list[dict[str, Any]]:
             "radius": found.radius[i].tolist(),
             "gradient": None if summary.gradient is None else summary.gradient[i].tolist(),
             "curvature": None if summary.curvature is None else summary.curvature[i].tolist(),
-            "witnesses": [
-                [[x for x in row if x == x] for row in rows] for rows in found.witnesses[i].tolist()
-            ],
+            "witnesses": [_without_nans(rows) for rows in found.witnesses[i].tolist()],
             "marches": marches[i],
             **{name: values[i].tolist() for name, values in optional.items() if values is not None},
         }
         for i in range(len(summary.index))
     ]
+
+
+def _without_nans(rows: list[list[float]]) -> list[list[float]]:
+    return [[x for x in row if x == x] for row in rows]  # only a NaN differs from itself
 
 
 def decode(lines: Sequence[tuple[Head, bytes]], spec: RunSpecification, *, proofs: bool = True) -> Records:
@@ -82,43 +84,52 @@ def decode(lines: Sequence[tuple[Head, bytes]], spec: RunSpecification, *, proof
     def column(name: str, *shape: int, dtype: type = np.float64) -> Any:
         return np.array([getattr(record, name) for record in parsed], dtype).reshape(len(parsed), *shape)
 
-    method, voters, balls = spec.method, len(spec.panel.names), len(spec.balls)
-    witnesses, marches = np.full((len(parsed), voters, balls, 6), np.nan), {}
-    for i, record in enumerate(parsed if proofs else ()):
-        for k, rows in enumerate(record.witnesses):
-            for ball, row in enumerate(rows):
-                if row:
-                    witnesses[i, k, ball, _WITNESS_COLUMNS[len(row)]] = row
-        for k, ball, distance, steps in record.marches:
-            place = i, range(voters).index(k), range(balls).index(ball)
-            marches[place] = March(distance, np.array(steps, np.float64).reshape(len(steps), 5))
+    method = spec.method
+    classifiers, balls = len(spec.panel.names), len(spec.balls)
+    witnesses = np.full((len(parsed), classifiers, balls, 6), np.nan)
+    marches = {}
+    gradient = curvature = member_misses = caps = None
+    if proofs:
+        for i, record in enumerate(parsed):
+            for k, rows in enumerate(record.witnesses):
+                for ball, row in enumerate(rows):
+                    if row:
+                        witnesses[i, k, ball, _WITNESS_COLUMNS[len(row)]] = row
+            for k, ball, distance, steps in record.marches:
+                if not (0 <= k < classifiers and 0 <= ball < balls):
+                    raise ValueError("a march is of no classifier or ball of the run")
+                marches[i, k, ball] = March(distance, np.array(steps, np.float64).reshape(len(steps), 5))
+        if method.order:
+            gradient = column("gradient", classifiers, len(ESTIMATORS), balls, len(STATISTICS))
+        if method.curved:
+            curvature = column("curvature", classifiers, balls, 2)
+        if method.mixture is not None:
+            member_misses = column("member_misses", len(spec.panel.members), dtype=np.int64)
+        if method.caps_needed:
+            caps = column("caps", balls, method.caps_needed)
     summary = Summary(
         np.array([head.idx for head in heads], np.int64),
-        column("top", voters, dtype=np.int64),
-        column("pilot_rate", voters),
-        _counts(parsed, voters, spec.classes),
-        column("gradient", voters, len(ESTIMATORS), balls, len(STATISTICS))
-        if proofs and method.order
-        else None,
-        column("curvature", voters, balls, 2) if proofs and method.curved else None,
-        column("member_misses", len(spec.panel.members), dtype=np.int64)
-        if proofs and method.mixture is not None
-        else None,
-        column("caps", balls, method.caps_needed) if proofs and method.caps_needed else None,
+        column("top", classifiers, dtype=np.int64),
+        column("pilot_rate", classifiers),
+        _counts(parsed, classifiers, spec.classes),
+        gradient,
+        curvature,
+        member_misses,
+        caps,
     )
-    radii = column("radius_zeroth", voters), column("radius", voters, balls)
-    found = Certificates(column("predict", voters, dtype=np.int64), *radii, witnesses, marches)
+    radii = column("radius_zeroth", classifiers), column("radius", classifiers, balls)
+    found = Certificates(column("predict", classifiers, dtype=np.int64), *radii, witnesses, marches)
     return Records(heads, summary, found)
 
 
-def _counts(parsed: list[_Tabled], voters: int, classes: int) -> Integers:
+def _counts(parsed: list[_Tabled], classifiers: int, classes: int) -> Integers:
     """(inputs, classifiers, classes), from the classes that got votes and their votes."""
     voted, votes = zip(*(pair for record in parsed for pair in record.counts), strict=True)
     lengths = list(map(len, voted))
-    if lengths != list(map(len, votes)) or any(len(record.counts) != voters for record in parsed):
+    if lengths != list(map(len, votes)) or any(len(record.counts) != classifiers for record in parsed):
         raise ValueError("the counts have the wrong shape")
     counts = np.zeros((len(voted), classes), np.int64)
     rows = np.repeat(np.arange(len(voted)), lengths)
     columns = np.fromiter(chain.from_iterable(voted), np.int64, len(rows))
     counts[rows, columns] = np.fromiter(chain.from_iterable(votes), np.int64, len(rows))
-    return counts.reshape(len(parsed), voters, classes)
+    return counts.reshape(len(parsed), classifiers, classes)

@@ -33,8 +33,9 @@ def certify_to_log(settings: RunSettings) -> None:
     def save(outcome: Outcome) -> None:
         nonlocal clock
         found, finished = outcome.certificates, outcome.summary.index
-        last, clock = clock, time.monotonic()
-        spent = timedelta(seconds=(clock - last) / len(finished))
+        now = time.monotonic()
+        spent = timedelta(seconds=(now - clock) / len(finished))
+        clock = now
         radii = round_down(found.radius[:, 0, 0])
         for index, predict, radius in zip(finished, found.prediction[:, 0], radii, strict=True):
             label = loaded.dataset.labels[index]

@@ -84,7 +84,8 @@ def rehearse(settings: RunSettings, device: str) -> tuple[range, RunSettings]:
 
     Returns the inputs and the settings that the run would have, but for those that its first process chooses.
     """
-    run, loaded = Run.find(settings.out), load(settings)
+    run = Run.find(settings.out)
+    loaded = load(settings)
     form = settings.form if device == "cpu" or settings.form == "single" else None  # it may need the GPU
     if run:
         settings = replace(settings, **run.spec.settings.fixed() | settings.fixed())

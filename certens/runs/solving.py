@@ -54,10 +54,11 @@ def solve_again(run: Run, spec: RunSpecification, out: str) -> Run:
     new.discard_tables()
     source = Run(run.folder, replace(run.manifest, spec=spec))  # reads only what the new order uses
     for part in source.records(skip=done):
-        for index in part.summary.index if spec.settings.keep_gradients else ():
-            gradient = run.gradient_path(index).read_bytes()
-            with whole_file(new.gradient_path(index)) as copy:
-                copy.write(gradient)
+        if spec.settings.keep_gradients:
+            for index in part.summary.index:
+                gradient = run.gradient_path(index).read_bytes()
+                with whole_file(new.gradient_path(index)) as copy:
+                    copy.write(gradient)
         fields = records.encode(part.summary, solve(part.summary, spec.method))
         append(zip(part.heads, fields, strict=True))
     return new
@@ -80,7 +81,8 @@ def what_if(run: Run, spec: RunSpecification, sizes: Sequence[int]) -> Floats:
         for method in methods:
             found = solve(extrapolate(part.summary, method.n, method.mixture), method)
             radii = np.concatenate([found.zeroth[..., None], found.radius], -1)
-            by_size.append(radii * (found.prediction == part.label[:, None])[..., None])
+            correct = found.prediction == part.label[:, None]
+            by_size.append(np.where(correct[..., None], radii, 0))
         parts.append(np.stack(by_size))
     return np.concatenate(parts, 1)
 

@@ -9,7 +9,7 @@ from certens.settings import Sampling, check_integer, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sources(Sampling):
+class SourceSettings(Sampling):
     """Which models, on which inputs, and where the result goes."""
 
     checkpoints: Sequence[str] = setting(

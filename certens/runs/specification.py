@@ -12,7 +12,7 @@ from certens.maths.noises import Noise, named
 from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
 from certens.maths.threats import Ball
-from certens.runs.probe import Scores
+from certens.runs.probe import Margins
 from certens.runs.settings import PredictSettings, RunSettings, SharedSettings
 from certens.storage.specification import check_same
 
@@ -23,15 +23,15 @@ _CHOOSE_THE_DATA = ("split", "classes")
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelIdentity:
     """What the members compute. Their weights alone do not say: code gives those their meaning."""
 
     sources: tuple[str, ...]
-    scores: tuple[Scores | None, ...] = field(  # None for a member that draws random numbers
+    scores: tuple[Margins | None, ...] = field(  # None for a member that draws random numbers
         metadata={"called": "scores: the models computed something else on the same inputs"}
     )
 
-    def agree(self, other: "Models") -> bool:
+    def agree(self, other: "ModelIdentity") -> bool:
         return self.sources == other.sources and all(
             ours.agree(theirs) if ours and theirs else ours is theirs
             for ours, theirs in zip(self.scores, other.scores, strict=True)
@@ -39,7 +39,7 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Solving:
+class SolveSettings:
     """The settings that `certens solve` may change."""
 
     alpha: float
@@ -48,8 +48,8 @@ class Solving:
     two_sided: bool | None
 
     @staticmethod
-    def of(settings: RunSettings) -> "Solving":
-        return Solving(settings.alpha, settings.estimator, settings.order, settings.two_sided)
+    def of(settings: RunSettings) -> "SolveSettings":
+        return SolveSettings(settings.alpha, settings.estimator, settings.order, settings.two_sided)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Specification:
 
     settings: SharedSettings
     classes: int
-    models: Models | None  # format 1 did not record them
+    models: ModelIdentity | None  # format 1 did not record them
     # Of each noise, if any has them: a deviation or an offset for each coordinate.
     constants: tuple[tuple[float, ...], ...] = field(
         default=(), metadata={"called": "deviations or other constants of the noise"}
@@ -70,7 +70,7 @@ class Specification:
         for name in ("seed", "precision", "device"):
             if getattr(self.settings, name) is None:
                 raise ValueError(f"the settings lack {name}")
-        self.panel, self.noises  # noqa: B018 (a damaged file fails here, and not later)
+        _ = self.panel, self.noises  # so that a damaged file fails here, and not later
 
     @cached_property
     def noises(self) -> tuple[Noise, ...]:
@@ -115,7 +115,7 @@ class RunSpecification(Specification):
     balls: tuple[Ball, ...]
     scales: tuple[tuple[float, ...], ...] = ()
     schedule: Schedule = field(metadata={"called": "looks in its schedule"})
-    stopped_for: Solving | None = None  # if the inputs stopped early, and for other settings than these
+    stopped_for: SolveSettings | None = None  # if the inputs stopped early, and for other settings than these
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,8 +140,8 @@ class RunSpecification(Specification):
 
     def changed(self, **changes: Any) -> "RunSpecification":
         settings = replace(self.settings, **changes)
-        stopped_for = self.stopped_for or Solving.of(self.settings)
-        moved = self.stops_early and Solving.of(settings) != stopped_for
+        stopped_for = self.stopped_for or SolveSettings.of(self.settings)
+        moved = self.stops_early and SolveSettings.of(settings) != stopped_for
         return replace(self, settings=settings, stopped_for=stopped_for if moved else None)
 
 

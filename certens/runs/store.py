@@ -1,4 +1,4 @@
-"""A folder of records. Any number of processes share it without locks: every file has one writer."""
+"""A folder of records, shared without locks: a process appends to its own file, and writes others whole."""
 
 import os
 import re
@@ -86,7 +86,8 @@ class Store(ABC, Generic[Spec]):
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
-        if not (run := cls.find(folder)):
+        run = cls.find(folder)
+        if run is None:
             raise InputError(f"There is no run in {folder}. Name the folder that was given as --out.")
         return run
 
@@ -127,10 +128,12 @@ class Store(ABC, Generic[Spec]):
         found = []
         for path in sorted(self.folder.glob("withdrawn/member*.json")):
             try:
-                found.append(msgspec.json.decode(path.read_bytes(), type=Withdrawal))
-                range(len(self.spec.panel.members)).index(found[-1].member)
+                withdrawal = msgspec.json.decode(path.read_bytes(), type=Withdrawal)
+                if not 0 <= withdrawal.member < len(self.spec.panel.members):
+                    raise ValueError(f"the run has no member {withdrawal.member}")
             except (msgspec.DecodeError, ValueError) as error:
                 raise damaged(path, error) from None
+            found.append(withdrawal)
         return found
 
     def files(self) -> list[Path]:
@@ -174,10 +177,10 @@ class Store(ABC, Generic[Spec]):
         path = self.folder / "tallies" / f"{time.time_ns()}-{secrets.token_hex(4)}.jsonl"
         with saving(path):
             path.touch(exist_ok=False)
-        bound = {"specification": self.manifest.digest}
+        stamp = {"specification": self.manifest.digest}
 
         def append(finished: Iterable[tuple[Head, dict[str, Any]]]) -> None:
-            lines = [sealed(msgspec.structs.asdict(head) | bound | rest) for head, rest in finished]
+            lines = [sealed(msgspec.structs.asdict(head) | stamp | rest) for head, rest in finished]
             with saving(path), path.open("ab") as file:
                 file.write(b"".join(lines))
                 file.flush()

@@ -62,6 +62,8 @@ def _by_sigma(folder: Path) -> dict[float, Path]:
         # A run that is only queued has the folder `slurm`, and no run.json yet.
         if not name or not ((path / "run.json").exists() or (path / "slurm").exists()):
             continue
-        if (first := found.setdefault(float(name[1]), path)) != path:
-            raise InputError(f"{first} and {path} are runs at the same σ. Move one out of the sweep.")
+        sigma = float(name[1])
+        if sigma in found:
+            raise InputError(f"{found[sigma]} and {path} are runs at the same σ. Move one out of the sweep.")
+        found[sigma] = path
     return found

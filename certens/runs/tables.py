@@ -61,15 +61,17 @@ def tabulate(run: Run) -> Tables:
 
 def read(run: Run) -> Tables:
     """What `tabulate` gives, to eight decimals. While their seal holds, the files give it far sooner."""
-    return _sealed(run) or tabulate(run)
+    return _read_if_sealed(run) or tabulate(run)
 
 
 def write(run: Run) -> Tables:
     """Bring both files up to date, each whole or not at all. Any number of processes may do so at once."""
-    if tables := _sealed(run):
+    if tables := _read_if_sealed(run):
         return tables
     while True:
-        withdrawals, size, source = run.withdrawals(), run.size(), _source(run)
+        withdrawals = run.withdrawals()
+        size = run.size()
+        source = _records_digest(run)
         tables = tabulate(run)
         if not tables.certificates:
             return tables
@@ -87,11 +89,12 @@ def write(run: Run) -> Tables:
 def are_whole(run: Run, inputs: int) -> bool:
     """Whether both files have the rows of just this many inputs."""
     panel = run.spec.panel
-    each = len(panel.names), len(panel.ensembles) if panel.has_every_member else 0
+    ensembles = len(panel.ensembles) if panel.has_every_member else 0
+    rows_an_input = len(panel.names), ensembles
     paths = [run.folder / name for name in TABLES]
     return all(
         path.exists() and len(path.read_bytes().splitlines()) == 1 + inputs * count
-        for path, count in zip(paths, each, strict=True)
+        for path, count in zip(paths, rows_an_input, strict=True)
     )
 
 
@@ -105,16 +108,16 @@ def round_down(radius: Floats, decimals: int = DECIMALS) -> Floats:
     return np.floor(radius * 10**decimals) / 10**decimals
 
 
-def _sealed(run: Run) -> Tables | None:
+def _read_if_sealed(run: Run) -> Tables | None:
     """The tables in the files, if this release wrote those very bytes from these very records."""
     try:
         seal, *texts = ((run.folder / name).read_bytes() for name in (SEAL, *TABLES))
     except FileNotFoundError:
         return None
-    return Tables(*map(_parsed, texts)) if seal == _seal(_source(run), texts) else None
+    return Tables(*map(_parsed, texts)) if seal == _seal(_records_digest(run), texts) else None
 
 
-def _source(run: Run) -> str:
+def _records_digest(run: Run) -> str:
     """A SHA-256 of all that the tables are made from."""
     digest = hashlib.sha256(f"{run.manifest.digest} {run.withdrawals()}".encode())
     for path in run.files():
@@ -139,11 +142,11 @@ def _parsed(text: bytes) -> Table:
 
 def _lines(table: Table) -> Iterator[str]:
     yield ",".join(table) + "\n"
-    forms = {"f": f"%.{DECIMALS}f", "b": "%d"}
-    form = ",".join(forms.get(column.dtype.kind, "%s") for column in table.values()) + "\n"
+    formats = {"f": f"%.{DECIMALS}f", "b": "%d"}
+    template = ",".join(formats.get(column.dtype.kind, "%s") for column in table.values()) + "\n"
     for start in range(0, len(table.get("idx", ())), 10_000):
         cells = (column[start : start + 10_000].tolist() for column in table.values())
-        yield "".join(map(form.__mod__, zip(*cells, strict=True)))
+        yield "".join([template % row for row in zip(*cells, strict=True)])
 
 
 def _certificates(records: Records, method: Method) -> Table:

@@ -38,23 +38,29 @@ def verify(run: Run) -> Verdict:
         return Verdict(0, 0, [str(error)])
     coverage = Coverage(done, run.requests())
     complete = coverage.is_complete
-    written = {name: path.read_bytes() for name in TABLES if (path := run.folder / name).exists()}
-    faults, parts, inputs, sound = list(_checksum_faults(run, done)), [], 0, True
+    written = {name: (run.folder / name).read_bytes() for name in TABLES if (run.folder / name).exists()}
+    faults = list(_checksum_faults(run, done))
+    parts = []
+    inputs = 0
+    can_tabulate = True
     try:
         for part in run.records():
             inputs += len(part.label)
             if miscounted := list(_count_faults(part, run.spec)):
-                sound, faults = False, faults + miscounted
+                faults += miscounted
+                can_tabulate = False
             else:
                 faults += _radius_faults(part, run.spec)
                 parts.append(tables.of_records(part, run.spec.method))
     except BadRecord as error:
-        sound, faults = False, [*faults, str(error)]
-    for name, expected in zip(TABLES, tables.as_csv(tables.join(parts)), strict=True) if sound else ():
-        if name in written:
-            faults += _table_faults(name, written[name], expected, complete)
-        elif complete:
-            faults.append(f"{name} is missing; certens status {run.folder} writes it")
+        faults.append(str(error))
+        can_tabulate = False
+    if can_tabulate:
+        for name, expected in zip(TABLES, tables.as_csv(tables.join(parts)), strict=True):
+            if name in written:
+                faults += _table_faults(name, written[name], expected, complete)
+            elif complete:
+                faults.append(f"{name} is missing; certens status {run.folder} writes it")
     if coverage.unrequested:
         faults.append("requests/ does not ask for every record, so others may have been left out")
     return Verdict(inputs, inputs * len(run.spec.panel.names) * len(run.spec.balls), faults, coverage)
@@ -78,18 +84,17 @@ def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
     summary, found, method = part.summary, part.certificates, spec.method
     proven = proven_radii(summary, method, found)
     answered = found.prediction != ABSTAIN
-    checks = {
-        f"the {ball.name} radius is not proved by the tally and its witness": ~(
-            found.radius[..., i] <= proven[..., i] * answered * (1 + _ROUNDING)
-        )
-        for i, ball in enumerate(method.balls)
-    }
+    allowed = proven * answered[..., None] * (1 + _ROUNDING)  # none for an abstention, and a NaN stays one
+    checks = {}
+    for i, ball in enumerate(method.balls):
+        is_proved = found.radius[..., i] <= allowed[..., i]
+        checks[f"the {ball.name} radius is not proved by the tally and its witness"] = ~is_proved
     own = proven[..., method.own_ball]
-    checks["the tally does not support the prediction"] = answered & (
-        (found.prediction != summary.top) | (own < 0 if method.is_exact else own <= 0)
-    )
+    must_abstain = own < 0 if method.is_exact else own <= 0
+    is_other_class = found.prediction != summary.top
+    checks["the tally does not support the prediction"] = answered & (is_other_class | must_abstain)
     checks["radius_zeroth is not that of the counts"] = ~np.isclose(
-        found.zeroth, zeroth_radii(summary, method, found), 1e-9, 1e-12
+        found.zeroth, zeroth_radii(summary, method, found), rtol=1e-9, atol=1e-12
     )
     return [
         f"idx {summary.index[i]}, {spec.panel.names[k]}: {fault}"
@@ -106,11 +111,13 @@ def _table_faults(name: str, written: bytes, expected: bytes, complete: bool) ->
         found = _rows(written)
     except csv.Error as error:
         return [f"{name} is no table: {error}"]
-    who, faults = "classifier" if name == TABLES[0] else "ensemble", []
+    who = "classifier" if name == TABLES[0] else "ensemble"
+    faults = []
     unseen = {(row["idx"], row[who]): row for row in _rows(expected)}
     for given in found:
         key = given.get("idx", ""), given.get(who, "")
-        place, row = f"{name}, idx {key[0]}, {key[1]}", unseen.pop(key, None)
+        place = f"{name}, idx {key[0]}, {key[1]}"
+        row = unseen.pop(key, None)
         if row is None:
             faults.append(f"{place}: no record stands behind this row, or it stands twice")
             continue
@@ -119,7 +126,9 @@ def _table_faults(name: str, written: bytes, expected: bytes, complete: bool) ->
             for column, cell in row.items()
             if not _same(given.get(column, ""), cell)
         ]
-    return faults + [f"{name}, idx {idx}, {which}: the row is missing" for idx, which in unseen if complete]
+    if complete:
+        faults += [f"{name}, idx {idx}, {which}: the row is missing" for idx, which in unseen]
+    return faults
 
 
 def _rows(table: bytes) -> list[dict[str, str]]:

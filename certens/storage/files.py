@@ -1,4 +1,4 @@
-"""Files that appear whole, and never in the place of a user's own."""
+"""Files that appear whole, and a way to tell ours from a user's before one is replaced."""
 
 import hashlib
 import os
@@ -81,7 +81,8 @@ class OwnFiles:
                 return False
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-                return not file.tell() or (self.receipts / digest).exists()
+                is_empty = file.tell() == 0
+                return is_empty or (self.receipts / digest).exists()
         except FileNotFoundError:  # at any of these steps, as another process may remove it
             return True
 

@@ -5,7 +5,8 @@ import pytest
 
 from certens.cli import main
 from certens.cli.flags import parse
-from certens.runs.settings import ClusterSettings, RunSettings
+from certens.cluster.settings import ClusterSettings
+from certens.runs.settings import RunSettings
 from tests.runs.tiny import assert_same_tables, certify, command, refusal
 from tests.runs.tiny import study as study
 

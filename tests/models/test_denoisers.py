@@ -10,7 +10,7 @@ from certens.cli import main
 from certens.errors import InputError
 from certens.models import Classifier, at_sigma, fingerprint, load_denoiser, load_model
 from certens.runs.loading import load
-from certens.runs.sources import Sources
+from certens.runs.sources import SourceSettings
 
 NETS = """
 import torch
@@ -95,7 +95,7 @@ def test_a_module_that_asks_for_sigma_gets_it():
 def test_the_command_line_loads_one_denoiser_for_all_members_and_certifies():
     members, denoiser = ["denoise_nets:classifier"] * 2, "denoise_nets:Shrink"
     first, second = load(
-        Sources(checkpoints=members, data="data.npz", out="x", sigma=0.5, denoiser=denoiser)
+        SourceSettings(checkpoints=members, data="data.npz", out="x", sigma=0.5, denoiser=denoiser)
     ).members
     assert first.denoiser is second.denoiser and first.denoiser.sigma == 0.5
     flags = f"--data data.npz --sigma 0.5 --n 50 --out run --denoiser {denoiser}"

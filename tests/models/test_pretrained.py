@@ -11,7 +11,7 @@ from PIL import Image
 from certens.errors import InputError
 from certens.models import load_model
 from certens.runs.loading import load
-from certens.runs.sources import Sources
+from certens.runs.sources import SourceSettings
 
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
@@ -29,7 +29,9 @@ def photographs(tmp_path):
 
 def scores(source, files):
     """As the command line would load the model and the files."""
-    loaded = load(Sources(checkpoints=[source], data=str(files[0].parents[1]), out="unused", sigma=0.1))
+    loaded = load(
+        SourceSettings(checkpoints=[source], data=str(files[0].parents[1]), out="unused", sigma=0.1)
+    )
     with torch.no_grad():
         return loaded.members[0], loaded.members[0](loaded.examples)
 
@@ -78,7 +80,9 @@ def test_small_images_keep_their_size_and_are_resized_inside_the_model(folder, t
     file = tmp_path / "small" / "a" / "1.png"
     file.parent.mkdir(parents=True)
     Image.fromarray(pixels).save(file)
-    loaded = load(Sources(checkpoints=[str(folder)], data=str(tmp_path / "small"), out="unused", sigma=0.1))
+    loaded = load(
+        SourceSettings(checkpoints=[str(folder)], data=str(tmp_path / "small"), out="unused", sigma=0.1)
+    )
     assert loaded.examples.shape == (1, 3, 8, 8)
 
     noisy = loaded.examples[0] + torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))

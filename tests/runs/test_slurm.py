@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from certens.cluster import submissions
+from certens.cluster.settings import ClusterSettings, minutes
 from certens.cluster.task import Task
-from certens.runs.settings import ClusterSettings, RunSettings, minutes
+from certens.runs.settings import RunSettings
 from tests.runs.tiny import (
     ONE_BY_ONE,
     ROOT,

@@ -11,11 +11,12 @@ import pytest
 from PIL import Image
 
 import certens
+from certens.cluster.settings import ClusterSettings
 from certens.data import folders
 from certens.runs.attempt import Attempt
 from certens.runs.predictions import Predictions
-from certens.runs.probe import Scores
-from certens.runs.settings import ClusterSettings, PredictSettings, RunSettings
+from certens.runs.probe import Margins
+from certens.runs.settings import PredictSettings, RunSettings
 from certens.runs.store import Run
 from certens.settings import setting
 from certens.storage.specification import as_stored, check_same, from_stored
@@ -151,7 +152,7 @@ def test_scores_agree_within_rounding_and_no_offset_or_masked_class_hides_a_chan
     def scores(values):
         values = (values + offset).astype(np.float32)
         values[:, 0] += mask
-        return Scores.of(values.astype(np.float64), np.finfo(np.float32).eps)
+        return Margins.of(values.astype(np.float64), np.finfo(np.float32).eps)
 
     exact, error = np.random.default_rng(0).normal(size=(2, 8, classes))
     assert scores(exact).agree(scores(exact + 1e-5 * error))
