@@ -107,11 +107,23 @@ def has_hooks(layer: nn.Module) -> bool:
 def fingerprint(model: nn.Module) -> str:
     """The SHA-256 of a model's state: names, types, shapes and values, a `Classifier`'s normalisation too.
 
-    It does not depend on the device, the memory layout or the file that the model came from.
+    It does not depend on the device, the memory layout or the file that the model came from. What the state
+    holds outside tensors is left out, such as the packed weights of a quantised linear layer.
     """
     digest = hashlib.sha256()
     for name, value in sorted(model.state_dict().items()):
         if isinstance(value, Tensor) and not name.endswith("num_batches_tracked"):
             digest.update(f"{name} {value.dtype} {tuple(value.shape)}\n".encode())
-            digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            if value.layout == torch.strided:
+                digest.update(_bytes_of(value))
+            else:
+                sparse = value.to_sparse().coalesce()
+                digest.update(_bytes_of(sparse.indices()))
+                digest.update(_bytes_of(sparse.values()))
     return digest.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    # Not `view(-1)`: a single number counts as contiguous whatever its stride, and would keep that.
+    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data

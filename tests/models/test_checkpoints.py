@@ -81,6 +81,25 @@ def test_the_fingerprint_follows_weights_and_normalisation_but_not_layout(model)
     assert fingerprint(model) != original
 
 
+def holding(tensor):
+    module = nn.Module()
+    module.register_buffer("held", tensor)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_the_fingerprint_follows_the_values_and_places_in_a_sparse_tensor(sparse):
+    eye = torch.eye(3)
+    first, same, scaled, moved = (fingerprint(holding(sparse(m))) for m in (eye, eye, 2 * eye, eye.flip(0)))
+    assert first == same and len({first, scaled, moved}) == 3
+
+
+def test_one_number_cut_from_a_matrix_has_the_fingerprint_of_its_copy():
+    column = torch.tensor([[1.0, 2.0, 3.0]])[:, 1]
+    assert fingerprint(holding(column)) == fingerprint(holding(torch.tensor([2.0])))
+
+
 @pytest.mark.parametrize("zip_format", [True, False])
 def test_code_in_a_file_is_never_run(tmp_path, zip_format):
     class Payload:
