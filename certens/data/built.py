@@ -23,18 +23,22 @@ from certens.models.factories import Factory
 class BuiltDataset(Dataset):
     """Tensors and arrays are taken as they are, and PIL images as a folder's would be.
 
-    Every item is read once for its label and its digest, and is checked against that whenever it is used.
+    Small PIL images that are all grey keep their one channel. Every item is read once for its label and its
+    digest, and is checked against that whenever it is used.
     """
 
     def __init__(self, name: str, items: Indexed) -> None:
         self._items = items
         self._digests = []
+        self._all_grey = True
         labels, sizes = [], []
         for index in range(items.count):
             x, label = self._item(name, index)
             self._digests.append(_digest(x))
             labels.append(plain_label(label))
             sizes.append(x.size if isinstance(x, Image.Image) else x.shape)
+            if isinstance(x, Image.Image) and x.mode != "L":
+                self._all_grey = False
         if any(label.ndim for label in labels):
             raise InputError(
                 f"{name} has labels that are not single numbers. Give one class number for each."
@@ -84,9 +88,8 @@ class BuiltDataset(Dataset):
             if self._treatment is None:
                 yield x
             else:
-                keep_grey = (
-                    isinstance(self._treatment, decoding.Crop) and self._treatment != decoding.IMAGENET
-                )
+                is_small = isinstance(self._treatment, decoding.Crop) and self._treatment != decoding.IMAGENET
+                keep_grey = is_small and self._all_grey
                 yield decoding.pixels(x if keep_grey else x.convert("RGB"), self._treatment)
 
     def _content(self) -> Iterator[bytes]:

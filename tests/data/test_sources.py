@@ -27,6 +27,9 @@ def sounds(length, split):
 def pictures(mode, size):
     return [{"image": Image.new(mode, size, "white"), "label": 1}]
 
+def mixed(*modes):
+    return [(Image.new(mode, (8, 8), "white"), 0) for mode in modes]
+
 class Shaky:
     def __len__(self): return 2
     def __getitem__(self, index): return torch.rand(3), index
@@ -122,6 +125,13 @@ def test_a_factorys_inputs_are_taken_as_they_are_and_it_gets_the_split_if_it_ask
 )
 def test_a_factorys_pil_images_are_kept_if_small_and_else_cropped(arguments, shape):
     assert torch.equal(open_dataset(f"my_sets:pictures({arguments})")[0][0], torch.ones(shape))
+
+
+@pytest.mark.parametrize("modes", [("L", "RGB"), ("RGB", "L")])
+def test_a_factorys_grey_images_become_rgb_beside_coloured_ones(modes):
+    data = open_dataset(f"my_sets:mixed{modes}")
+    assert data.shape == (3, 8, 8)
+    assert all(torch.equal(image, torch.ones(3, 8, 8)) for image, _ in data)
 
 
 @pytest.mark.parametrize(
