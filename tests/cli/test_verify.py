@@ -124,15 +124,24 @@ def test_a_radius_raised_by_a_thousandth_fails_though_its_checksum_fits(capsys, 
     assert_named(capsys, records, record, 1)
 
 
-@pytest.mark.parametrize(("to_top", "to_rival"), [(1, -1), (-1, 1), (1, 0), (0, -(10**6))])
-def test_an_edited_count_fails_though_its_checksum_fits(capsys, to_top, to_rival):
+@pytest.mark.parametrize(
+    ("edited", "to_top", "to_rival", "named"),
+    [
+        (2, 1, -1, 2),
+        (2, -1, 1, 2),
+        (1, 1, -1, 2),  # the mixture's record repeats each member's misses, and is found to differ
+        (1, 1, 0, 1),
+        (1, 0, -(10**6), 1),
+    ],
+)
+def test_an_edited_count_fails_though_its_checksum_fits(capsys, edited, to_top, to_rival, named):
     records = stored()
-    record = next(r for r in records if r["radius_zeroth"][1] > 0 and len(r["counts"][1][0]) > 1)
-    voted, votes = record["counts"][1]
-    top = voted.index(record["top"][1])
+    record = next(r for r in records if r["radius_zeroth"][edited] > 0 and len(r["counts"][edited][0]) > 1)
+    voted, votes = record["counts"][edited]
+    top = voted.index(record["top"][edited])
     votes[top] += to_top
     votes[top - 1] += to_rival
-    assert_named(capsys, records, record, 1)
+    assert_named(capsys, records, record, named)
 
 
 def test_an_edited_prediction_fails_though_its_checksum_fits(capsys):
