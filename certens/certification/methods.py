@@ -35,7 +35,7 @@ def choose_balls(settings: Settings, noises: Sequence[Noise], shape: tuple[int, 
             f"A target cannot read the file of {from_files[0]}.\n"
             "Give that to --threats, and call it by the file's name in the target, as in l2:eyes=0.5."
         )
-    if isinstance(noises[0], SplitExact):
+    if noises[0].is_exact:
         more.append("l0")
     return resolve([*given, *more], shape)
 

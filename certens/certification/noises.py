@@ -10,7 +10,7 @@ from torch import nn
 from certens.engine.copies import unwrapped
 from certens.errors import InputError, counted
 from certens.maths import noises
-from certens.maths.noises import Noise, SplitExact
+from certens.maths.noises import Noise
 from certens.maths.normal import Floats
 from certens.maths.regimes import as_floats
 from certens.models import Classifier
@@ -42,7 +42,7 @@ def choose_noises(
         found.append(noise.for_inputs(shape, size if size.min() < size.max() else None))
     if all(noise == found[0] for noise in found):
         return (found[0],)
-    if any(isinstance(noise, SplitExact) for noise in found):
+    if any(noise.is_exact for noise in found):
         raise InputError("Under split-exact all members take the same passes. Give them one noise and sigma.")
     return tuple(found)
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from certens.engine import randomness
 from certens.engine.faults import Caught, Disagreement, Fault
 from certens.engine.forms.check import Checked, Checker
-from certens.maths.noises import SplitExact
 
 DRAWS = "the model draws random numbers on some samples"
 
@@ -69,7 +68,7 @@ class Runner:
         for j in members:
             checker, entry = self.checkers[j], self.entries[j]
             member = checker.member
-            is_alone = entry.form.name == "single" and not isinstance(member.noise, SplitExact)
+            is_alone = entry.form.name == "single" and not member.noise.is_exact
             may_draw = member.reference.draws or is_alone
             try:
                 before = None if may_draw else randomness.state(noisy.device)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from certens.errors import InputError
-from certens.maths.noises import Gaussian, Noise, SplitExact
+from certens.maths.noises import Gaussian, Noise
 from certens.maths.normal import Floats
 from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
@@ -51,7 +51,7 @@ class Method:
 
     @property
     def is_exact(self) -> bool:
-        return isinstance(self.noises[0], SplitExact)
+        return self.noises[0].is_exact
 
     def require_round_gaussian(self, what: str) -> None:
         noise, *others = self.noises

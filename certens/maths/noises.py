@@ -33,11 +33,12 @@ class Noise(ABC):
     constants: tuple[float, ...] = ()
 
     name: ClassVar[str]
-    norm: ClassVar[str] = "l1"  # the one that its radius is in
+    norm: ClassVar[str]  # the one that its radius is in
     orders: ClassVar[tuple[int, ...]] = (0,)
-    draws: ClassVar[str] = "uniform"  # what `apply` takes: "normal" or "uniform" numbers, or "passes"
+    draws: ClassVar[str]  # what `apply` takes: "normal" or "uniform" numbers, or "passes"
     is_additive: ClassVar[bool] = True  # and so a sample has a gradient in the input
-    is_linear: ClassVar[bool] = True  # whether `kept` is: a mixture then gains nothing from its members
+    is_linear: ClassVar[bool] = False  # whether `kept` is: a mixture then gains nothing from its members
+    is_exact: ClassVar[bool] = False  # every pass is counted, so each vote must be the model's own
 
     def for_inputs(self, shape: tuple[int, ...], deviations: Floats | None = None) -> "Noise":
         """This noise with its constants. `deviations` has the inputs' shape."""
@@ -81,29 +82,24 @@ class Noise(ABC):
         """The subspace of the draws along which a perturbation in `space` shifts them."""
         return space
 
+    @abstractmethod
     def scale(self, ball: Ball, space: Subspace) -> float:
         """The radius of a ball of this threat that lies within the distance 1."""
-        if space.basis is not None and space.ray:
-            return 1 / float(np.abs(space.basis).sum())
-        if space.basis is not None:
-            return np.count_nonzero(space.basis.any(0)) ** -0.5
-        return ball.dimension ** -{"l0": 0, "l1": 0, "l2": 0.5, "linf": 1}[ball.norm]
 
+    @abstractmethod
     def distance(self, miss_probability: Floats, rival: Floats, caps: Floats | None) -> Floats:
         """What upper bounds on the miss probability and on the strongest rival's certify, rounded down.
 
-        A shift changes a sample with probability at most its ℓ1 norm over the width, and half of the gap
-        must change for the answer to (Yang et al. 2020). The last axis of `caps` has the largest first.
+        The last axis of `caps` has the largest first.
         """
-        return WIDTH * np.maximum((1 - miss_probability - rival) / 2 - _ROUNDING, 0)
 
+    @abstractmethod
     def probit_needed(self, distance: float) -> float:
         """The inverse: Φ⁻¹ of the top class's probability that certifies `distance` with no other help."""
-        return float(quantile(min(0.5 + distance / WIDTH, 1)))
 
+    @abstractmethod
     def kept(self, miss_probability: Floats, distance: Floats) -> Floats:
         """The least probability that a class has at this distance."""
-        return np.maximum(1 - miss_probability - distance / WIDTH, 0)
 
     def __str__(self) -> str:
         return self.name
@@ -117,7 +113,6 @@ class Gaussian(Noise):
     norm = "l2"
     orders = (0, 1, 2)
     draws = "normal"
-    is_linear = False
 
     def for_inputs(self, shape: tuple[int, ...], deviations: Floats | None = None) -> "Gaussian":
         if deviations is None:
@@ -164,16 +159,36 @@ class Gaussian(Noise):
 
 @dataclass(frozen=True)
 class Uniform(Noise):
-    """Yang et al. 2020."""
+    """Yang et al. 2020. A shift changes a sample with probability at most its ℓ1 norm over the width, and
+    half of the gap must change for the answer to. The split noises have that property too."""
 
     name = "uniform"
+    norm = "l1"
+    draws = "uniform"
+    is_linear = True
 
     def apply(self, clean: "Tensor", draws: "Tensor", constants: "Tensor | None") -> "Tensor":
         return clean.add(draws - 0.5, alpha=WIDTH * self.sigma)
 
+    def scale(self, ball: Ball, space: Subspace) -> float:
+        if space.basis is not None and space.ray:
+            return 1 / float(np.abs(space.basis).sum())
+        if space.basis is not None:
+            return np.count_nonzero(space.basis.any(0)) ** -0.5
+        return ball.dimension ** -{"l0": 0, "l1": 0, "l2": 0.5, "linf": 1}[ball.norm]
+
+    def distance(self, miss_probability: Floats, rival: Floats, caps: Floats | None) -> Floats:
+        return WIDTH * np.maximum((1 - miss_probability - rival) / 2 - _ROUNDING, 0)
+
+    def probit_needed(self, distance: float) -> float:
+        return float(quantile(min(0.5 + distance / WIDTH, 1)))
+
+    def kept(self, miss_probability: Floats, distance: Floats) -> Floats:
+        return np.maximum(1 - miss_probability - distance / WIDTH, 0)
+
 
 @dataclass(frozen=True)
-class Split(Noise):
+class Split(Uniform):
     """Levine and Feizi 2021: cut [0, 1] at a random place and every width from there. The sample is the
     middle of the piece that holds the coordinate."""
 
@@ -210,12 +225,13 @@ class Split(Noise):
 
 
 @dataclass(frozen=True)
-class SplitExact(Noise):
+class SplitExact(Uniform):
     """Split noise on 8-bit inputs, in which all coordinates step through their cuts together. Counting every
     pass leaves no chance of error (`maths.exact`). Its constants are the coordinates' offsets."""
 
     name = "split-exact"
     draws = "passes"
+    is_exact = True
     is_additive = False
 
     @property

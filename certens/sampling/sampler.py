@@ -22,7 +22,7 @@ from certens.engine.devices import is_out_of_memory
 from certens.engine.engine import Engine
 from certens.engine.randomness import seed_globally
 from certens.errors import InputError
-from certens.maths.noises import Noise, SplitExact
+from certens.maths.noises import Noise
 from certens.maths.panel import Panel
 from certens.maths.tally import Features, Tally
 from certens.sampling.accumulator import Accumulator, Projection
@@ -202,7 +202,7 @@ class Sampler:
     ) -> Iterator[None]:
         """Run the round, pausing after each batch. Only `Voting` may wait for the device."""
         runner, noises = self._engine.runner, self._plan.noises
-        voting = Voting(runner, self._panel, members, exact=isinstance(noises[0], SplitExact))
+        voting = Voting(runner, self._panel, members, exact=noises[0].is_exact)
         buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._panel.names, threads)
         for number, batch in enumerate(samples):
             buffers.fill(samples, batch)

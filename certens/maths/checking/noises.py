@@ -35,6 +35,7 @@ def mixture_holds(members: Floats, method: Method, radius: Floats) -> np.ndarray
         if method.noises[own].name == "gaussian":
             kept += weight * ndtr(-ndtri(miss) - distance)
         else:
+            assert method.noises[own].name in ("uniform", "split")
             kept += weight * np.maximum(1 - miss - distance / math.sqrt(12), 0)
     return (kept > 0.5) & (radius >= 0)
 

@@ -39,7 +39,7 @@ def _parts(method: Method, name: str, unanimous: bool, classes: int) -> list[flo
             moments = 1 / 20 if unanimous else 1 / 4
         if method.two_sided and classes > 2:
             rival = 1 / 100 if unanimous else 1 / 4
-        if name == "mixture" and method.noises[0].name == "gaussian":
+        if name == "mixture" and not method.noises[0].is_linear:
             members = 1 / 25 if unanimous else 1 / 2
     if name == "mixture" and len(method.noises) > 1:
         members = 1.0
