@@ -44,6 +44,7 @@ class Certified:
     gradient_norm: dict[str, Tensor]  # "l1", "l2" and "linf": (inputs, 2) lower and upper bounds, if Gaussian
     labels: Tensor | None
     noise: str
+    noises: tuple[Noise, ...]  # its own, or each member's for a mixture of different ones
     sigma: float  # the largest deviation
     alpha: float  # 0 under split-exact
     _own_threat: str
@@ -151,7 +152,8 @@ class Result(Certified):
         counts = self.solved.summary.counts[:, own]
         whole = extrapolate(self.solved.summary, method.n, None).counts[:, own]
         shares = counts / counts.sum(-1, keepdims=True)
-        return MemberVotes(shares, whole, panel.weights, self.solved.labels, method.sigma, method.alpha)
+        noise = method.sigma, method.alpha, len(method.noises) == 1, method.require_round_gaussian
+        return MemberVotes(shares, whole, panel.weights, self.solved.labels, *noise)
 
     def _facts(self) -> list[str]:
         facts = super()._facts()
@@ -192,6 +194,7 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             gradient_norm=_gradient_norms(known, method, k, under[k][0]) if known and k in under else {},
             labels=None if solved.labels is None else tensor(solved.labels),
             noise=" and ".join(dict.fromkeys(noise.name for noise in under.get(k, method.noises))),
+            noises=under.get(k, method.noises),
             sigma=max(noise.sigma for noise in under.get(k, method.noises)),
             alpha=0.0 if method.is_exact else method.alpha,
             _own_threat=under.get(k, method.noises)[0].norm,

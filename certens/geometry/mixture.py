@@ -84,6 +84,7 @@ def _completed(
 ) -> tuple[Any, Any, float, float]:
     """The arguments, with a result's own in the place of those that were left out."""
     if votes:
+        votes.require_round_gaussian("Forecasting the mixture's radii")
         counts = votes.counts
         labels = votes.labels if labels is None else labels
         sigma = votes.sigma if sigma is None else sigma

@@ -55,7 +55,7 @@ def zero_gap_weights(probabilities: Any) -> Floats:
 
     A row is NaN where there are none, because every member has the same top class and no tie.
     """
-    scores = member_scores(probabilities)
+    scores = member_scores(probabilities, any_noise=True)
     rows, start = np.arange(len(scores)), gaps(scores).argmin(1)
     top = scores[rows, start].argmax(1)
     leads = scores[rows, :, top][..., None] - scores

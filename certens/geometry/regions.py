@@ -10,6 +10,7 @@ from certens.errors import InputError
 from certens.geometry.checks import finite, number, unbatched, vectors
 from certens.maths.gaussian import first_order
 from certens.maths.gaussian.dual import MAX_DISTANCE
+from certens.maths.noises import Gaussian
 from certens.maths.normal import Floats, largest_gradient
 
 _ROUNDING = 1e-6  # relative: room for a gradient that was computed in float32
@@ -75,6 +76,11 @@ def safe_region(probability: Any, gradient: Any, sigma: Any) -> SafeRegion:
 
 def estimated_region(result: Any, row: int = 0) -> SafeRegion:
     """The region at one input of a result, or of one of its classifiers, about the estimated gradient."""
+    noises = getattr(result, "noises", ())
+    if len(noises) > 1 or any(not isinstance(noise, Gaussian) or noise.constants for noise in noises):
+        raise InputError(
+            "A safe region needs Gaussian noise, with one sigma for all coordinates and members."
+        )
     if getattr(result, "gradient", None) is None:
         raise InputError(
             "Give a result that has its gradients: certify at order 1, with keep_gradients=True."

@@ -1,12 +1,14 @@
 """How the ensembles of one certification compare with their members."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from certens.maths.method import Method
 from certens.maths.normal import Floats
-from certens.maths.regimes import Diagnosis, Labels, compare, diagnose
+from certens.maths.regimes import Diagnosis, Judge, Labels, by_gaps, compare, diagnose
+from certens.maths.set_regimes import by_sets, shapes_of
 from certens.maths.tally import Summary
 
 
@@ -20,7 +22,11 @@ def diagnoses(summary: Summary, method: Method) -> dict[str, Diagnosis]:
     if method.is_exact:  # nothing is estimated
         found = diagnose(members, ensembles, panel.weights, np.full(len(members), method.alpha))
         return {name: replace(own, confirmed=np.ones(len(members), bool)) for name, own in found.items()}
-    return diagnose(members, ensembles, panel.weights, method.alpha * method.schedule.share(summary.samples))
+    judge: Judge = by_gaps
+    if len(method.noises) > 1:
+        judge = partial(by_sets, shapes_of(method.noises, panel.weights, method.balls[0].dimension))
+    alpha = method.alpha * method.schedule.share(summary.samples)
+    return diagnose(members, ensembles, panel.weights, alpha, judge)
 
 
 def radius_comparisons(radius: Floats, method: Method) -> dict[str, dict[str, Labels]]:

@@ -1,6 +1,6 @@
 """Whether ensembling helped: the regimes and agreement cases of Petrov et al. 2023."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
@@ -34,6 +34,19 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class Gaps:
+    """Estimates, and bounds that hold together."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+
+
+# From an ensemble's (inputs,) gaps and its members' (inputs, members): the regimes, and which are confirmed.
+Judge = Callable[[Gaps, Gaps], tuple[Labels, NDArray[np.bool_]]]
+
+
+@dataclass(frozen=True)
 class MemberVotes:
     """What a result knows of its members. The arrays are (inputs, members, classes)."""
 
@@ -43,6 +56,8 @@ class MemberVotes:
     labels: Integers | None
     sigma: float
     alpha: float
+    has_one_noise: bool
+    require_round_gaussian: Callable[[str], None]
 
 
 def votes_of(source: Any) -> MemberVotes | None:
@@ -71,9 +86,17 @@ def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
     return given / given.sum()
 
 
-def member_scores(probabilities: Any) -> Floats:
-    """Checked scores of shape (inputs, members, classes). A result gives its members' shares of the votes."""
+def member_scores(probabilities: Any, *, any_noise: bool = False) -> Floats:
+    """Checked scores of shape (inputs, members, classes). A result gives its members' shares of the votes.
+
+    One whose members have different noises is refused, unless what the caller finds holds for `any_noise`.
+    """
     votes = votes_of(probabilities)
+    if votes and not (votes.has_one_noise or any_noise):
+        raise InputError(
+            "This compares the members' gaps, but they have different noises, so a larger gap need not "
+            "certify more.\nRead result.regime, which compares their certificates as sets."
+        )
     scores = votes.shares if votes else as_floats(probabilities)
     if scores.ndim != 3 or scores.shape[1] < 1 or scores.shape[2] < 2:
         raise InputError(
@@ -114,9 +137,9 @@ def regimes(probabilities: Any, weights: ArrayLike | None = None) -> Labels:
     `improvement`: its gap is above every member's. `reduction`: below. `inconclusive`: neither.
     The weights are equal unless they are given, or `probabilities` is a result, which has its own.
     """
-    if votes := votes_of(probabilities):
-        probabilities, weights = votes.shares, votes.weights if weights is None else weights
     scores = member_scores(probabilities)
+    if weights is None and (votes := votes_of(probabilities)):
+        weights = votes.weights
     shares = simplex_weights(weights, scores.shape[1])
     parts = np.array_split(scores, min(scores.size >> 17, len(scores)) + 1)  # each is sorted within the cache
     return np.concatenate([compare(gaps(shares @ part), gaps(part)) for part in parts])
@@ -127,13 +150,28 @@ def agreement(probabilities: Any) -> Labels:
 
     Tied classes may stand in either order: unanimous members have no runner-up to disagree on.
     """
-    scores = member_scores(probabilities)
+    scores = member_scores(probabilities, any_noise=True)
     first, second = top_two(scores)
     return _agreement(scores, first - TIE, second - TIE)
 
 
+def by_gaps(own: Gaps, members: Gaps) -> tuple[Labels, NDArray[np.bool_]]:
+    """The `Judge` for members under one noise."""
+    regime = compare(own.value, members.value)
+    proofs = [
+        own.low > members.high.max(-1),
+        (own.high <= members.low.max(-1)) & (own.low >= members.high.min(-1)),
+        own.high < members.low.min(-1),
+    ]
+    return regime, np.select([regime == label for label in REGIMES], proofs, default=False)
+
+
 def diagnose(
-    members: Integers, ensembles: Mapping[str, Integers], weights: ArrayLike, alpha: Floats
+    members: Integers,
+    ensembles: Mapping[str, Integers],
+    weights: ArrayLike,
+    alpha: Floats,
+    judge: Judge = by_gaps,
 ) -> dict[str, Diagnosis]:
     """Label each ensemble from class counts, and say whether confidence intervals confirm the label.
 
@@ -145,7 +183,7 @@ def diagnose(
     share = np.broadcast_to(alpha.reshape(len(members), -1), (len(members), classifiers))
     share = share / classifiers / (2 * members.shape[-1])
     member_gaps, agreed = np.subtract(*ranked / samples), _agreement(members, *ranked)
-    lows, highs = _gap_interval(ranked, samples, share[:, :count])
+    rivals = Gaps(member_gaps, *_gap_interval(ranked, samples, share[:, :count]))
     found = {}
     for k, (name, counts) in enumerate(ensembles.items(), count):
         own, trials = np.stack(top_two(counts)), counts.sum(-1)
@@ -153,9 +191,7 @@ def diagnose(
             gap = gaps(np.asarray(weights) @ (members / samples[..., None]))
         else:
             gap = np.subtract(*own / trials)
-        regime, (low, high) = compare(gap, member_gaps), _gap_interval(own, trials, share[:, k])
-        proofs = [low > highs.max(-1), (high <= lows.max(-1)) & (low >= highs.min(-1)), high < lows.min(-1)]
-        confirmed = np.select([regime == label for label in REGIMES], proofs, default=False)
+        regime, confirmed = judge(Gaps(gap, *_gap_interval(own, trials, share[:, k])), rivals)
         found[name] = Diagnosis(regime, confirmed, agreed, gap, member_gaps.max(-1), member_gaps.min(-1))
     return found
 
