@@ -16,7 +16,7 @@ class Options:
 
     sources: Sequence[str] = setting((), "folders of runs or sweeps, certificates.csv files, or logs")
     classifiers: Sequence[str] = setting((), "the rows, such as mixture or member0; else each main one")
-    threats: Sequence[str] = setting((), "such as l2; else all that were certified")
+    threats: Sequence[str] = setting((), "such as l2; else all, or l1 and l0 under a noise for l1")
     all: bool = setting(False, "every classifier, order 0, abstentions, intervals and the regimes")
     baseline: str = setting("", "a source's name or path, or a classifier: add paired differences from it")
     by_class: bool = setting(False, "add a table with a row for each label")

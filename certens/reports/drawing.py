@@ -20,6 +20,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _DASHES = ("-", "-.", ":")
 GREY = "#999999"
 DASHED: Any = {"linestyle": (0, (3, 1.5)), "linewidth": 0.9}
+_FAINT = 0.45
+_AT_TARGETS = "target; faint curves are lower bounds elsewhere"
 _STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -70,29 +72,36 @@ def corners(*curves: Curve) -> Any:
 
 def draw_curve(axes: Axes, source: Source, curve: Curve, **style: Any) -> Line2D:
     radii = corners(curve)
-    alpha = 0.45 if source.stops_early and source.targets else 1
-    (line,) = axes.step(radii, 100 * certified_accuracy(curve, radii), where="pre", alpha=alpha, **style)
-    if source.stops_early and source.targets:
-        targets = np.multiply(source.targets, curve.scale)
+    is_faint = curve.is_lower_bound and bool(source.targets)
+    accuracy = 100 * certified_accuracy(curve, radii)
+    (line,) = axes.step(radii, accuracy, where="pre", alpha=_FAINT if is_faint else 1, **style)
+    if is_faint and (targets := curve.targets):
         axes.plot(targets, 100 * certified_accuracy(curve, targets), "o", ms=3.5, color=style["color"])
     return line
 
 
-def target_key(sources: Sequence[Source]) -> list[tuple[Any, str]]:
-    dot = Line2D([], [], color="#444444", marker="o", ms=3.5, ls="")
-    shown = any(source.stops_early and source.targets for source in sources)
-    return [(dot, "target; a lower bound elsewhere")] * shown
+def target_key(figure: Figure) -> list[tuple[Any, str]]:
+    """The legend's entry for the faint curves of a figure, if it has any."""
+    lines = [line for axes in figure.axes for line in axes.lines]
+    if any(line.get_marker() == "o" for line in lines):
+        return [(Line2D([], [], color="#444444", marker="o", ms=3.5, ls=""), _AT_TARGETS)]
+    if any(line.get_alpha() == _FAINT for line in lines):
+        return [(Line2D([], [], color="#444444", alpha=_FAINT), "faint: a lower bound")]
+    return []
 
 
 def finish_curves(panels: Sequence[Axes], threats: Sequence[str]) -> None:
     top = min(max(10 * math.ceil(max(axes.dataLim.ymax for axes in panels) / 10 + 0.1), 10), 102)
     for axes, threat in zip(panels, threats, strict=True):
         norm, _, place = threat.partition(":")
-        where = f", {place} only".replace("$", r"\$") * bool(place)
-        axes.set_xlabel(f"{NORM_SYMBOLS[norm]} radius{where}", parse_math=True)
+        where = f", {place} only".replace("$", r"\$") if place else ""
+        what = "radius (values replaced)" if norm == "l0" else "radius"
+        axes.set_xlabel(f"{NORM_SYMBOLS[norm]} {what}{where}", parse_math=True)
         axes.set_ylim(0, top)
         axes.set_xlim(0, 1.04 * axes.dataLim.xmax if axes.dataLim.xmax > 1e-300 else 1)
         axes.locator_params(nbins=5, steps=[1, 2, 2.5, 5, 10])
+        if norm == "l0":
+            axes.locator_params("x", integer=True)
         axes.grid()
         if (place_in_grid := axes.get_subplotspec()) and place_in_grid.is_first_col():
             axes.set_ylabel("certified accuracy (%)")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certens.maths.regimes import AGREEMENTS, TIE
-from certens.reports.formats import Sheet
+from certens.reports.formats import Row, Sheet
 from certens.reports.labels import Labels
 from certens.reports.measures import Measure, share_of
 from certens.reports.sources import Columns, Source
@@ -21,11 +21,22 @@ WORDS = {
     "inconclusive": "between the members",
     "reduction": "reduction",
 }
+_WORDS_BY_SETS = WORDS | {
+    "improvement but wrong": "larger set, not right",
+    "incomparable": "incomparable",
+    "undecided": "undecided",
+}
 _GAPS = {"gap": "gap", "best_member_gap": "best member's gap", "worst_member_gap": "worst member's gap"}
 _REGIMES = (
     "The ensemble's gap between its top two classes is above every member's, between them, or below "
     "(reduction). Above is an improvement only where the prediction is right. It is confirmed where the "
     "intervals for the noisy samples prove it."
+)
+_BY_SETS = (
+    "The members have different noises, so the mixture's Lipschitz certificate is compared with theirs as a "
+    "set. It holds their union and more, lies between their intersection and their union, is a proper part "
+    "of the intersection (reduction), or is none of these (incomparable). The first is an improvement only "
+    "where the prediction is right. It is confirmed where the intervals for the noisy samples prove it."
 )
 _AGREEMENT = (
     "Gaps are averages over the inputs, with the best and the worst member chosen at each. The members "
@@ -44,13 +55,15 @@ def regimes_of(source: Source, ensemble: str) -> Columns:
 
 
 def outcomes(source: Source, ensemble: str) -> dict[str, NDArray[np.bool_]]:
-    """Which inputs have each of `WORDS`. A larger gap for a wrong class, or an abstention, helps no one."""
+    """Which inputs have each outcome. A larger gap for a wrong class, or an abstention, helps no one."""
     regime, correct = regimes_of(source, ensemble)["regime"], source.rows[ensemble]["correct"]
     return {
         "improvement": (regime == "improvement") & correct,
         "improvement but wrong": (regime == "improvement") & ~correct,
         "inconclusive": regime == "inconclusive",
         "reduction": regime == "reduction",
+        "incomparable": regime == "incomparable",
+        "undecided": regime == "undecided",
     }
 
 
@@ -61,6 +74,14 @@ def why(source: Source, ensemble: str) -> str:
     own, found = regimes_of(source, ensemble), outcomes(source, ensemble)
     unanimous = (own["best_member_gap"].round(DECIMALS) == 1).mean()
     same_two = (own["agreement"] == "same_top_two").mean()
+    if not source.has_one_noise:
+        return (
+            f"By sets, it is right and certifies more than all members together on "
+            f"{found['improvement'].mean():.0%} of the inputs, is between them on "
+            f"{found['inconclusive'].mean():.0%}, and incomparable on {found['incomparable'].mean():.0%}. "
+            f"On {same_two:.0%} the members share their top two classes, where Theorem 4 of Petrov et al. "
+            "keeps a mixture's set within their union."
+        )
     return (
         f"It is right with a gap above every member's on {found['improvement'].mean():.0%} of the inputs, "
         f"and between the members on {found['inconclusive'].mean():.0%}. "
@@ -71,27 +92,32 @@ def why(source: Source, ensemble: str) -> str:
 
 def regime_sheets(labels: Labels, view: View) -> list[Sheet]:
     """Regime shares, then gaps and agreement, for the ensembles that are shown."""
-    regimes, gaps = [], []
+    regimes: dict[bool, list[Row]] = {True: [], False: []}  # by whether the members have one noise
+    gaps = []
     for source, ensemble in _studied(labels, view):
         own, found = regimes_of(source, ensemble), outcomes(source, ensemble)
-        shares = [replace(share_of(key, found[key], view.level), heading=WORDS[key]) for key in WORDS]
+        words = WORDS if source.has_one_noise else _WORDS_BY_SETS
+        shares = [replace(share_of(key, found[key], view.level), heading=words[key]) for key in words]
         for key in ("improvement", "reduction"):
             shares.append(share_of(f"confirmed {key}", found[key] & own["confirmed"]))
-        regimes.append(labels.row(source, shares, classifier=ensemble))
+        regimes[source.has_one_noise].append(labels.row(source, shares, classifier=ensemble))
         # As regimes.csv has them, so that a report is the same from that file as from the records.
         means = [Measure(name, float(own[k].round(DECIMALS).mean()), decimals=4) for k, name in _GAPS.items()]
         agreed = [share_of(case.replace("_", " "), own["agreement"] == case) for case in AGREEMENTS]
         gaps.append(labels.row(source, means + agreed, classifier=ensemble))
-    if not regimes:
-        return []
-    return [Sheet("Regimes (%)", regimes, _REGIMES), Sheet("Gaps and agreement", gaps, _AGREEMENT)]
+    sheets = [
+        Sheet("Regimes (%)", regimes[True], _REGIMES),
+        Sheet("Regimes by sets (%)", regimes[False], _BY_SETS),
+        Sheet("Gaps and agreement", gaps, _AGREEMENT),
+    ]
+    return [sheet for sheet in sheets if sheet.rows]
 
 
 def fixed_member_sheets(labels: Labels, view: View) -> list[Sheet]:
     """Each ensemble against one member at a time, which is the choice that a user has."""
     rows = []
     for source, ensemble in _studied(labels, view):
-        if not source.run:
+        if not source.run or not source.has_one_noise:
             continue
         gaps = gaps_of(source)
         gap, correct = gaps[ensemble], source.rows[ensemble]["correct"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from certens.maths.normal import Floats
+from certens.reports import scales
 from certens.reports.formats import aligned
 from certens.reports.measures import floor_text, radius_decimals
 from certens.runs.specification import RunSpecification
@@ -11,11 +12,14 @@ from certens.runs.specification import RunSpecification
 def forecast(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> str:
     """The average radii, each marked as a guess."""
     averages = radii.mean(1)
-    shown = [(0, "zeroth", 1.0)] + [
-        (i, b.name, b.scale) for i, b in enumerate(spec.method.balls, 1) if b.wanted
-    ]
+    method = spec.method
     rows = [["classifier", "threat", *(f"if n={n:,}" for n in sizes)]]
     for k, name in enumerate(spec.panel.names):
+        own = scales.scales(method, k)
+        shown = [(i + 1, ball.name, own[i]) for i, ball in enumerate(method.balls) if ball.wanted]
+        if len(scales.noises_of(method, k)) == 1:  # a mixture of different noises has no other certificate
+            norm = method.noises[0].norm
+            shown.insert(0, (0, "zeroth" if norm == "l2" else f"zeroth ({norm})", own[method.own_ball]))
         rows += [
             [name, threat, *(f"~{_radius(r, scale)}" for r in averages[:, k, i])]
             for i, threat, scale in shown

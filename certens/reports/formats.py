@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from certens.reports.measures import Measure, floor_text
+from certens.reports.sources import ALL_PASSES, EXACT
+
+_AS_NUMBERS = {"?": "", EXACT: "0", ALL_PASSES: ""}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def markdown(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
 
 
 def latex(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
-    lines = [r"% Needs \usepackage{booktabs,adjustbox}."]
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     markup = _Markup(_latex_text, r"{}{{\scriptsize$\,\pm${}}}", r"\textbf{{{}}}")
     for sheet, key in zip(sheets, _latex_keys(sheets), strict=True):
         cells, labels = _grid(sheet, markup)
@@ -67,11 +70,10 @@ def latex(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
             r"\centering",
             rf"\caption{{{_latex_text(f'{title} {_caption(sheet)}'.strip())}}}",
             rf"\label{{tab:{key}}}",
-            r"\begin{adjustbox}{max width=\linewidth}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{'l' * labels}{'r' * (len(cells[0]) - labels)}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-            r"\end{tabular}",
-            r"\end{adjustbox}",
+            r"\end{tabular}}",
             "\\end{table}\n",
             *(f"{_latex_text(finding)}\n" for finding in sheet.findings),
         ]
@@ -84,11 +86,12 @@ def tidy_csv(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     figures = ("statistic", "radius", "value", "low", "high", "bound", "best")
-    more = ("against", "class", "α", "n", "precision")
+    more = ("against", "class", "α", "n", "precision", "noise")
     writer.writerow([{"σ": "sigma", "α": "alpha"}.get(name, name) for name in (*labels, *figures, *more)])
     for row in (row for sheet in sheets for row in sheet.rows):
         cells = row.settings | row.labels
-        cells |= {"α": cells.get("α", "").strip("?"), "n": cells.get("n", "").replace(",", "")}
+        for name in ("α", "n"):
+            cells[name] = _AS_NUMBERS.get(cells.get(name, ""), cells.get(name, "").replace(",", ""))
         for each in row.measures:
             numbers = [each.value, *(each.interval or ())]
             shown = [floor_text(x, each.decimals + 2) if each.decimals else f"{x:.6g}" for x in numbers]
@@ -202,12 +205,12 @@ _LATEX = str.maketrans(
         "−": "$-$",
     }
 )
-NORM_SYMBOLS = {"l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
+NORM_SYMBOLS = {"l0": r"$\ell_0$", "l1": r"$\ell_1$", "l2": r"$\ell_2$", "linf": r"$\ell_\infty$"}
 
 
 def _latex_text(text: str) -> str:
     escaped = re.sub(r"-(?=-)", "-{}", text.translate(_LATEX))
-    return re.sub(r"(?<!\S)(l1|l2|linf)(?![^\s:,]|,\S)", lambda found: NORM_SYMBOLS[found[1]], escaped)
+    return re.sub(r"(?<!\S)(l0|l1|l2|linf)(?![^\s:,;)]|,\S)", lambda found: NORM_SYMBOLS[found[1]], escaped)
 
 
 def _csv_text(text: str) -> str:

@@ -69,7 +69,7 @@ def against_members(source: Source, title: str, view: View) -> Figure:
     }
     figure = Figure(figsize=(7.2, 2.9), layout="constrained")
     panels = figure.subplots(1, 3, sharey=True)
-    figure.suptitle(f"{title}, σ = {source.sigma:g}", fontsize=8)
+    figure.suptitle(f"{title}, σ = {source.sigma_text()}", fontsize=8)
     for axes, (name, (rival, outcome)) in zip(panels, rivals.items(), strict=True):
         _scatter(axes, rival, gap, {COLOURS[4]: agreed, COLOURS[0]: ~agreed})
         axes.set_xlabel(f"{name} (mean {rival.mean():.3f})")
@@ -108,7 +108,8 @@ def example(source: Source, view: View) -> Figure:
         range(len(classes)), [f"{each} (label)" if each == label else str(each) for each in classes]
     )
     axes.set(xlabel="class", ylabel="share of the noisy samples")
-    outcome = next(WORDS[key] for key, marks in outcomes(source, ensemble).items() if marks[row])
+    found = outcomes(source, ensemble)
+    outcome = next(word for key, word in WORDS.items() if found[key][row])
     axes.set_title(f"{source.name}: idx {index}, label {label}, {outcome}", fontsize=8)
     axes.grid(axis="y")
     add_legend(figure, legend)

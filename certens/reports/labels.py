@@ -20,6 +20,8 @@ class Labels:
         self._sets = groups(sources, same_inputs)
         self._inputs = {source: self._describe_inputs(source) for source in sources}
         self._is_one_family = len({source.sweep or source for source in sources}) == 1
+        noises = (noise for source in sources for own in source.noises.values() for noise in own)
+        self._tells_noise = any(noise.name != "gaussian" for noise in noises)
         names = dict.fromkeys(name for source in sources for name in source.settings)
         self._settings = [
             name
@@ -36,13 +38,15 @@ class Labels:
         return f" on {count:,} inputs" if count > 1 else " on 1 input"
 
     def row(self, source: Source, measures: list[Measure], **more: str) -> Row:
-        labels = {"source": source.name, "σ": sigma_text(source)}
+        classifier = more.get("classifier", "")
+        labels = {"source": source.name, "σ": source.sigma_text(classifier)}
         if self._short:
             is_needless = self._is_one_family and source.main and not source.is_named
             labels["source"] = "" if is_needless else source.sweep or source.name
         labels["inputs"] = "" if self.on_inputs else self.inputs(source)
-        unknown = "?" if any(other.alpha for other in self.sources) else ""
-        settings = {"α": f"{source.alpha:g}" if source.alpha else unknown}
+        unknown = "?" if any(other.alpha is not None for other in self.sources) else ""
+        settings = {"noise": source.noise_text(classifier)} if self._tells_noise else {}
+        settings["α"] = source.alpha_text() or unknown
         settings |= {name: source.settings.get(name, "") for name in self._settings}
         return Row(labels | more, measures, settings)
 
@@ -63,13 +67,13 @@ class Labels:
         """How a sentence about this source begins."""
         if len(self.sources) == 1:
             return ""
-        return f"At σ = {sigma_text(source)}, " if self._is_one_family else f"In {source.name}, "
+        return f"At σ = {source.sigma_text()}, " if self._is_one_family else f"In {source.name}, "
 
     def notes(self) -> list[str]:
         found = []
         if len(self._sets) > 1:
             found.append("These cover different inputs. Only rows with the same letter cover the same ones.")
-        if {source.alpha is None for source in self.sources} == {True, False}:
+        if any(s.alpha is None for s in self.sources) and any(s.alpha for s in self.sources):
             found.append("A log does not record α, so it competes with a run only if --log-alpha gives it.")
         about: dict[str, list[str]] = defaultdict(list)
         for source in self.sources:
@@ -83,10 +87,6 @@ class Labels:
         return found
 
 
-def sigma_text(source: Source) -> str:
-    return "" if source.sigma is None else f"{source.sigma:g}"
-
-
 def listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
@@ -94,8 +94,10 @@ def listed(names: Sequence[str]) -> str:
 def _early_note(source: Source) -> list[str]:
     if not source.stops_early:
         return []
-    targets = ", ".join(f"{radius:g}" for radius in source.targets)
+    targets = "; ".join(
+        f"{', '.join(f'{radius:g}' for radius in own)} in {threat}" for threat, own in source.targets.items()
+    )
     return [
         "It stopped early, so the figures marked ≥ are lower bounds: the average radius, and the "
-        f"accuracy at {f'any radius but {targets}' if targets else 'every radius'}."
+        f"accuracy at {f'any radius but a target ({targets})' if targets else 'every radius'}."
     ]

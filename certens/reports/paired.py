@@ -48,15 +48,15 @@ class Pair:
 
     def differences(self, scale: Scale, confidence: float) -> list[Measure]:
         """In the accuracy at each radius, and then in the average radius."""
-        curves, sides, measures = (self.curve, self.against), (self.source, self.other), []
-        for radius, l2 in zip(scale.radii, scale.l2_radii, strict=True):
+        curves, measures = (self.curve, self.against), []
+        for radius, meant in zip(scale.radii, scale.unrounded, strict=True):
             first, second = (each.correct & (each.radius >= radius) for each in curves)
             found = self._difference(ACCURACY, first.astype(float), second.astype(float), confidence)
-            bound = "≈" if any(side.falls_short(l2) for side in sides) else ""
+            bound = "≈" if any(each.falls_short(meant) for each in curves) else ""
             measures.append(replace(found, radius=radius, bound=bound))
         found = self._difference(AVERAGE_RADIUS, self.curve.credit, self.against.credit, confidence)
-        bound = "≈" if any(side.is_lower_bound for side in sides) else ""
-        decimals = radius_decimals(self.curve.scale)
+        bound = "≈" if any(each.is_lower_bound for each in curves) else ""
+        decimals = radius_decimals(max(each.scale for each in curves))
         return [*measures, replace(found, bound=bound, decimals=decimals, heading="ACR")]
 
     def _difference(self, statistic: str, first: Floats, second: Floats, confidence: float) -> Measure:

@@ -1,7 +1,6 @@
 """The figures of a report."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,9 +24,9 @@ from certens.reports.drawing import (
     make_panels,
     target_key,
 )
-from certens.reports.labels import Labels, sigma_text
+from certens.reports.labels import Labels
 from certens.reports.measures import certified_accuracy
-from certens.reports.sources import Source, contests
+from certens.reports.sources import ALL_PASSES, EXACT, Source, contests, groups
 from certens.reports.view import View
 
 
@@ -38,7 +37,7 @@ def plot_files(sources: Sequence[Source], view: View) -> dict[str, bytes]:
 
 def envelope_files(sources: Sequence[Source]) -> dict[str, bytes]:
     """That figure alone, or nothing if no two of the sources compete."""
-    return as_files(_envelope(_names(sources)))
+    return as_files(_envelope(_names([_as_chosen(source, View()) for source in sources])))
 
 
 def _figures(sources: Sequence[Source], view: View) -> Iterator[tuple[str, Figure]]:
@@ -55,7 +54,7 @@ def _figures(sources: Sequence[Source], view: View) -> Iterator[tuple[str, Figur
         if source.stops_early:
             title += ", stopped early"
         yield f"classifiers{suffix}", _classifiers(source, title)
-        if source.regimes:
+        if source.regimes and source.has_one_noise:
             yield f"regimes{suffix}", gap_plots.regimes(source, title)
             yield f"gaps{suffix}", gap_plots.against_members(source, title, view)
             yield f"example{suffix}", gap_plots.example(source, view)
@@ -63,7 +62,8 @@ def _figures(sources: Sequence[Source], view: View) -> Iterator[tuple[str, Figur
 
 def _as_chosen(source: Source, view: View) -> Source:
     """With the chosen threats only, and the first chosen classifier as its main one."""
-    curves = [curve for curve in source.curves if not view.threats or curve.threat in view.threats]
+    threats = view.threats_of(source)
+    curves = [curve for curve in source.curves if curve.threat in threats]
     return replace(
         source, curves=curves, main=view.classifiers_of(source)[0] if view.classifiers else source.main
     )
@@ -79,13 +79,17 @@ def _names(sources: Sequence[Source]) -> dict[Source, str]:
         if len(source.rows) > 1:
             details.append(source.main)
         if source.sigma and "σ" not in name:
-            details.append(f"σ = {sigma_text(source)}")
+            details.append(f"σ = {source.sigma_text()}")
+        if noise := row.settings.get("noise"):
+            details.append(noise)
         details += [
-            f"{key} = {row.settings[key]}" for key in differing if row.settings[key] and key != "order"
+            f"{key} = {row.settings[key]}"
+            for key in differing
+            if row.settings[key] not in ("", EXACT, ALL_PASSES) and key not in ("order", "noise")
         ]
         if not labels.inputs(source).isdigit():
             details.append(f"inputs {labels.inputs(source)}")
-        if source.stops_early:
+        if source.stops_early and any(c.is_lower_bound for c in source.curves if c.classifier == source.main):
             details.append("stopped early")
         names[source] = ": ".join(filter(None, [name, ", ".join(details)]))
     return names
@@ -93,13 +97,15 @@ def _names(sources: Sequence[Source]) -> dict[Source, str]:
 
 def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
     """The best over σ at each radius: of each sweep, and of other sources with the same α and data."""
-    families: dict[tuple[str, int], list[Source]] = defaultdict(list)
-    for source, contest in contests(list(names)).items():
-        families[source.sweep, contest].append(source)
-    sweeps = [family for family in families.values() if len({s.sigma or s for s in family}) > 1]
+    sweeps: list[list[Source]] = []
+    for contest in contests(list(names)):
+        for family in groups(contest, lambda first, second: first.sweep == second.sweep):
+            smoothings = {(s.sigma_text() or s, s.noise_text() or "gaussian") for s in family}
+            if len(smoothings) > 1 and family not in sweeps:
+                sweeps.append(family)
     if not sweeps:
         return
-    threats = list(dict.fromkeys(c.threat for family in sweeps for source in family for c in source.curves))
+    threats = _threats([source for family in sweeps for source in family])
     figure, panels = make_panels(len(threats))
     legend = {}
     for k, family in enumerate(sweeps):
@@ -121,8 +127,14 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
                 (line,) = axes.step(radii, best, where="pre", color=colour, linewidth=4, alpha=0.3, zorder=1)
                 legend[f"{title}: the best at each radius"] = line
     finish_curves(panels, threats)
-    add_legend(figure, [(line, name) for name, line in legend.items()] + target_key(list(names)))
+    add_legend(figure, [(line, name) for name, line in legend.items()] + target_key(figure))
     yield "envelope", figure
+
+
+def _threats(sources: Sequence[Source]) -> list[str]:
+    """One for each panel. A noise for ℓ1 puts that norm first."""
+    ordered = sorted(sources, key=lambda source: not source.has_l1_noise)
+    return list(dict.fromkeys(curve.threat for source in ordered for curve in source.curves))
 
 
 def _top_probability(source: Source) -> Floats | None:
@@ -137,7 +149,7 @@ def _top_probability(source: Source) -> Floats | None:
 
 def _accuracy(names: Mapping[Source, str]) -> Figure:
     """A panel for each threat, and a colour for each source's main classifier."""
-    threats = list(dict.fromkeys(curve.threat for source in names for curve in source.curves))
+    threats = _threats(list(names))
     figure, panels = make_panels(len(threats))
     legend, compared = [], False
     for j, (source, name) in enumerate(names.items()):
@@ -146,17 +158,17 @@ def _accuracy(names: Mapping[Source, str]) -> Figure:
             axes = panels[threats.index(curve.threat)]
             line = draw_curve(axes, source, curve, **style)
             if curve.zeroth is not None:
-                compared, zeroth = True, replace(curve, radius=curve.zeroth)
+                compared, zeroth = True, curve.at_order_zero()
                 draw_curve(axes, source, zeroth, color=style["color"], **DASHED)
                 radii = corners(curve, zeroth)
                 low, high = (100 * certified_accuracy(each, radii) for each in (zeroth, curve))
                 axes.fill_between(radii, low, high, step="pre", color=style["color"], alpha=0.15, linewidth=0)
-        legend.append((line, name + f", order {source.order}" * bool(source.order)))
+        legend.append((line, f"{name}, order {source.order}" if source.order else name))
     if compared:
         dashed = Line2D([], [], color="#444444", **DASHED)
         legend.append((dashed, "order 0, from the same samples"))
     finish_curves(panels, threats)
-    add_legend(figure, legend + target_key(list(names)))
+    add_legend(figure, legend + target_key(figure))
     return figure
 
 
@@ -171,7 +183,7 @@ def _classifiers(source: Source, title: str) -> Figure:
         legend.append((draw_curve(axes, source, curve, **line_style(j)), curve.classifier))
     finish_curves([axes], [threat])
     axes.set_title(title)
-    add_legend(figure, legend + [(line, "members") for line in lines[:1]] + target_key([source]))
+    add_legend(figure, legend + [(line, "members") for line in lines[:1]] + target_key(figure))
     return figure
 
 
@@ -197,7 +209,7 @@ def _probability(names: Mapping[Source, str]) -> Figure:
             color=[COLOURS[0], COLOURS[1], GREY],
             rwidth=0.9,
         )
-        ticks = [".1", ".5", *(f".{'9' * k}" * (k < 6) for k in range(1, last + 1)), "1"]
+        ticks = [".1", ".5", *(f".{'9' * k}" if k < 6 else "" for k in range(1, last + 1)), "1"]
         axes.set_xticks([*range(-1, last + 1), last + 5 / 6], ticks, fontsize=7)
         label = (
             "top class's share of the noisy samples"

@@ -7,9 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from certens import targets
 from certens.errors import InputError
+from certens.maths.normal import Floats
 from certens.reports.logs import read_log
-from certens.reports.sources import About, Columns, Curve, Source, curves_of, from_tables, same_data, split
+from certens.reports.sources import (
+    About,
+    Columns,
+    Curve,
+    Source,
+    comparable_in_l1,
+    from_tables,
+    same_data,
+    split,
+)
 from certens.runs import names as stored_names
 from certens.runs import sweep
 from certens.runs.coverage import Coverage
@@ -19,6 +30,7 @@ from certens.runs.tables import read
 _SIGMA_IN_A_PATH = re.compile(r"sigma[-_=]?(\d+(?:\.\d+)?)", re.IGNORECASE)
 # In units of σ: the largest radius of order 0 lies between these, from 100 samples to ten million.
 _LARGEST_RADIUS = (1.0, 5.5)
+_LEAST_KEPT = 0.75  # of zeroth order's ℓ2 radii, by a run that shares α between its looks and bounds
 _GUESSED_SIGMA = "Its σ is taken from the file's name, and fits the largest radius. --log-sigma overrules it."
 
 
@@ -36,7 +48,7 @@ def read_sources(
     ]
     if member_names and not any(list(source.renamed.values()) == list(member_names) for source in sources):
         raise InputError(f"No run here has {len(member_names)} members. Give one name for each member.")
-    return [_with_known_scale(source, sources) for source in sources]
+    return comparable_in_l1([_with_known_scale(source, sources) for source in sources])
 
 
 def with_baseline(
@@ -105,14 +117,15 @@ def _read_run(folder: Path, name: str, member_names: Sequence[str]) -> Source:
     coverage = Coverage(set(source.index.tolist()), run.requests())
     notes = [str(coverage)]
     notes += [f"An audit withdrew member{each.member} as {each.form}." for each in run.withdrawals()]
+    tolerances = targets.by_threat(settings.tolerance, spec.method.noises[0].norm)
     more = {
         "n0": f"{settings.n0:,}",
-        "tolerance": str(settings.tolerance) if settings.tolerance else "none",
+        "tolerance": ", ".join(f"{threat} {min(own):g}" for threat, own in tolerances.items()) or "none",
         "drop wrong": "yes" if settings.drop_wrong else "no",
     }
     return replace(
         source,
-        settings={**source.settings, **more},
+        settings=source.settings if spec.method.is_exact else {**source.settings, **more},
         data=settings.data,
         coverage=coverage,
         notes=notes,
@@ -153,19 +166,29 @@ def _lone_table(name: str, columns: Columns, member_names: Sequence[str]) -> Sou
         member_names = members
     renamed = dict(zip(members, member_names, strict=True))
     rows = {renamed.get(classifier, classifier): own for classifier, own in rows.items()}
-    found = (re.fullmatch(r"radius_(l1|l2|linf)(?:_(.+))?", column) for column in columns)
-    threats = [(":".join(filter(None, each.groups())), each[0], 1.0) for each in found if each]
+    found = (re.fullmatch(r"radius_(l0|l1|l2|linf)(?:_(.+))?", column) for column in columns)
+    threats = {":".join(filter(None, each.groups())): each[0] for each in found if each}
     caveat = (
         "A table alone does not say which inputs were asked for, or whether they stopped early, so its "
         "figures are marked as bounds. Its run's folder does say."
     )
-    curves = curves_of(rows, threats, beyond_zeroth="radius_zeroth" in columns)
-    # Zeroth order's ℓ∞ radius needs the dimension, which the table lacks.
-    curves = [replace(curve, zeroth=None) if curve.threat.startswith("linf") else curve for curve in curves]
+    curves = [
+        Curve(key, threat, own[column], own["correct"], zeroth=_zeroth(own, threat), is_lower_bound=True)
+        for key, own in rows.items()
+        for threat, column in threats.items()
+    ]
     main = next((classifier for classifier in rows if classifier not in member_names), next(iter(rows)))
     return Source(
         name, rows, curves, main, stops_early=None, notes=[caveat], members=member_names, renamed=renamed
     )
+
+
+def _zeroth(rows: Columns, threat: str) -> Floats | None:
+    """Of a lone table. Its ℓ∞ radius needs the dimension, and under a noise for ℓ1 it is no ℓ2 radius."""
+    if "radius_zeroth" not in rows or not threat.startswith(("l1", "l2")):
+        return None
+    is_l2 = rows["radius_l2"].sum() >= _LEAST_KEPT * rows["radius_zeroth"].sum()
+    return rows["radius_zeroth"] if is_l2 else None
 
 
 def _with_known_scale(source: Source, sources: Sequence[Source]) -> Source:
@@ -173,8 +196,14 @@ def _with_known_scale(source: Source, sources: Sequence[Source]) -> Source:
     if source.run:
         return source
     runs = [other for other in sources if other.run and same_data(source, other)]
-    scales = {curve.threat: curve.scale for run in runs for curve in run.curves}
-    return replace(source, curves=[replace(c, scale=scales.get(c.threat, c.scale)) for c in source.curves])
+    known = {curve.threat: curve for run in runs for curve in run.curves if curve.norm == "linf"}
+    curves = [
+        replace(curve, scale=like.scale, dimension=like.dimension)
+        if (like := known.get(curve.threat))
+        else curve
+        for curve in source.curves
+    ]
+    return replace(source, curves=curves)
 
 
 def _printable(name: str) -> str:

@@ -1,21 +1,26 @@
 """Runs and logs in one form: for each classifier and threat, a radius at each input."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certens.maths.method import Method
+from certens.maths.noises import Gaussian, Noise
 from certens.maths.normal import Floats, Integers
 from certens.maths.threats import column_name
+from certens.reports import scales
 from certens.runs.coverage import Coverage
 from certens.runs.names import check_names
 from certens.runs.store import Run
 from certens.runs.tables import Tables
 
 Columns = Mapping[str, NDArray[Any]]
+
+EXACT, ALL_PASSES = "0 (exact)", "all passes"  # in the place of α and n
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,30 @@ class About:
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """One classifier against one threat. Its radii may be compared with `scale` times an ℓ2 radius."""
+    """One classifier against one threat."""
 
     classifier: str
     threat: str
     radius: Floats
     correct: NDArray[np.bool_]
-    scale: float = 1.0
+    scale: float = 1.0  # of its radii, beside those in the norm of the noise
+    dimension: int | None = None  # of the threat
     zeroth: Floats | None = None  # what zeroth order gives against this threat, if it differs
+    is_lower_bound: bool = False  # whether the radii may be less than the whole sample would give
+    targets: Sequence[float] = ()  # the radii at which no input stopped undecided
+
+    @property
+    def norm(self) -> str:
+        return self.threat.partition(":")[0]
+
+    def falls_short(self, radius: float) -> bool:
+        """Whether the accuracy at this radius is only a lower bound."""
+        return self.is_lower_bound and not np.isclose(radius, self.targets, rtol=1e-8, atol=0).any()
+
+    def at_order_zero(self) -> "Curve":
+        """The inputs stopped for a better bound, so this one is undecided at the targets too."""
+        assert self.zeroth is not None
+        return replace(self, radius=self.zeroth, targets=())
 
     @property
     def credit(self) -> Floats:
@@ -53,15 +74,17 @@ class Source:
     rows: dict[str, Columns]  # by classifier; a log's only one is called ""
     curves: list[Curve]
     main: str = ""  # the classifier that stands for the whole
-    sigma: float | None = None
+    sigma: float | None = None  # the largest deviation
+    noises: Mapping[str, Sequence[Noise]] = field(default_factory=dict)  # by classifier
     order: int | None = None
-    stops_early: bool | None = False
-    targets: Sequence[float] = ()
+    stops_early: bool | None = False  # whether any classifier did, at any input
+    targets: Mapping[str, Sequence[float]] = field(default_factory=dict)  # as they were given, by threat
+    implied: Sequence[Curve] = ()  # against the full norms that it did not ask for
     coverage: Coverage | None = None
     data: str | None = None  # the data set's hash
     regimes: Columns = field(default_factory=dict)
     notes: Sequence[str] = ()
-    alpha: float | None = None
+    alpha: float | None = None  # 0 if its certificates are exact
     settings: Mapping[str, str] = field(default_factory=dict)  # the others that bear on its figures, as text
     members: Sequence[str] = ()  # those of the classifiers that are no ensembles
     renamed: Mapping[str, str] = field(default_factory=dict)  # from member0 and so on to the names shown
@@ -77,9 +100,14 @@ class Source:
         return self.rows[self.main].get("idx", np.arange(len(self)))
 
     @property
-    def is_lower_bound(self) -> bool:
-        """Whether the radii may be less than the whole sample would give."""
-        return self.stops_early is not False
+    def has_l1_noise(self) -> bool:
+        """Whether some noise of the main classifier is for ℓ1, and so leaves little in other norms."""
+        return any(noise.norm == "l1" for noise in self.noises.get(self.main, ()))
+
+    @property
+    def has_one_noise(self) -> bool:
+        """If not, the members' gaps cannot be compared, and the regimes are by sets."""
+        return all(len(own) == 1 for own in self.noises.values())
 
     @property
     def ensembles(self) -> list[str]:
@@ -88,46 +116,90 @@ class Source:
     def curve(self, classifier: str, threat: str) -> Curve | None:
         return next((c for c in self.curves if (c.classifier, c.threat) == (classifier, threat)), None)
 
-    def falls_short(self, radius: float) -> bool:
-        """Whether the accuracy at this ℓ2 radius is only a lower bound, as inputs stopped undecided."""
-        return self.is_lower_bound and not np.isclose(radius, self.targets, rtol=1e-9, atol=0).any()
+    def sigma_text(self, classifier: str = "") -> str:
+        """The main classifier's by default: a number, a range over the coordinates, or each member's."""
+        if not self.noises:
+            return "" if self.sigma is None else f"{self.sigma:g}"
+        return _one_or_each([_deviations(noise) for noise in self.noises[classifier or self.main]])
+
+    def alpha_text(self) -> str:
+        return "" if self.alpha is None else f"{self.alpha:g}" if self.alpha else EXACT
+
+    def noise_text(self, classifier: str = "") -> str:
+        return _one_or_each([noise.name for noise in self.noises.get(classifier or self.main, ())])
 
 
 def from_tables(name: str, tables: Tables, about: About) -> Source:
-    """A certification's tables, with only the threats that it asked for."""
+    """A certification's tables. Its curves are for the threats that it asked for."""
     method, panel = about.method, about.method.panel
     check_names(about.member_names, len(panel.members))
     renamed = dict(zip(panel.members, about.member_names or panel.members, strict=True))
-    rows = {renamed.get(key, key): own for key, own in split(tables.certificates, "classifier").items()}
-    threats = [(b.name, f"radius_{column_name(b.name)}", b.scale) for b in method.balls if b.wanted]
-    return Source(
+    stored = split(tables.certificates, "classifier")
+    rows = {renamed.get(key, key): own for key, own in stored.items()}
+    places = {renamed.get(key, key): panel.names.index(key) for key in stored}
+    curves = [curve for shown, k in places.items() for curve in _curves(shown, k, rows[shown], about)]
+    wanted = [ball.name for ball in method.balls if ball.wanted]
+    source = Source(
         name,
         rows,
-        curves_of(rows, threats, beyond_zeroth=bool(method.order or method.two_sided)),
+        [curve for curve in curves if curve.threat in wanted],
         renamed.get(panel.main, panel.main),
         method.sigma,
+        {shown: scales.noises_of(method, k) for shown, k in places.items()},
         method.order,
-        len(method.schedule.looks) > 1,
-        about.decided_radii.get(method.noises[0].norm, ()),
+        any(curve.is_lower_bound for curve in curves),
+        about.decided_radii,
+        [curve for curve in curves if curve.threat not in wanted],
         regimes=tables.regimes,
-        alpha=method.alpha,
+        alpha=0.0 if method.is_exact else method.alpha,
         settings=_settings(about),
         members=[shown for shown in renamed.values() if shown in rows],
         renamed=renamed,
     )
+    if source.has_l1_noise:
+        return replace(source, curves=sorted(source.curves, key=lambda curve: curve.norm != "l1"))
+    return source
 
 
-def curves_of(
-    rows: dict[str, Columns], threats: list[tuple[str, str, float]], beyond_zeroth: bool
-) -> list[Curve]:
-    """`threats` holds each one's name, column and scale."""
+def comparable_in_l1(sources: Sequence[Source]) -> list[Source]:
+    """Beside a run under a noise for ℓ1, every run has that threat, if only from its other radii."""
+    if not any(source.has_l1_noise and source.curve(source.main, "l1") for source in sources):
+        return list(sources)
     return [
-        Curve(name, threat, own[column], own["correct"], scale, own["radius_zeroth"] * scale)
-        if beyond_zeroth
-        else Curve(name, threat, own[column], own["correct"], scale)
-        for name, own in rows.items()
-        for threat, column, scale in threats
+        replace(source, curves=[*source.curves, *(c for c in source.implied if c.threat == "l1")])
+        for source in sources
     ]
+
+
+def _curves(name: str, classifier: int, rows: Columns, about: About) -> list[Curve]:
+    method = about.method
+    own_scales, factors = scales.scales(method, classifier), scales.from_zeroth(method, classifier)
+    targets = scales.decided(method, classifier, about.decided_radii)
+    stopped = bool((rows["samples"] < method.n).any())
+    return [
+        Curve(
+            name,
+            ball.name,
+            rows[f"radius_{column_name(ball.name)}"],
+            rows["correct"],
+            float(own_scales[i]),
+            ball.dimension,
+            None if factors is None else rows["radius_zeroth"] * factors[i],
+            stopped,
+            targets[i],
+        )
+        for i, ball in enumerate(method.balls)
+    ]
+
+
+def _deviations(noise: Noise) -> str:
+    if isinstance(noise, Gaussian) and noise.constants:
+        return f"{min(noise.constants):g} to {noise.sigma:g}"
+    return f"{noise.sigma:g}"
+
+
+def _one_or_each(texts: Sequence[str]) -> str:
+    return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
 
 
 def split(table: Columns, by: str) -> dict[str, Columns]:
@@ -163,20 +235,30 @@ def groups(sources: Sequence[Source], alike: Callable[[Source, Source], bool]) -
     return found
 
 
-def contests(sources: Sequence[Source]) -> dict[Source, int]:
-    """A number that is the same for sources among which one may be called the best: same data, same α."""
-    found = groups(sources, lambda first, second: first.alpha == second.alpha and same_data(first, second))
-    return {source: number for number, group in enumerate(found) for source in group}
+def contests(sources: Sequence[Source]) -> list[list[Source]]:
+    """Sources among which one may be called the best: same data, same α. Exact ones meet every α."""
+    exact = [source for source in sources if source.alpha == 0]
+    sampled = [source for source in sources if source.alpha != 0]
+    found = groups(sampled, lambda first, second: first.alpha == second.alpha and same_data(first, second))
+    for group in found:
+        for source in exact:
+            if all(same_data(source, other) for other in group):
+                group.append(source)
+    found += groups([source for source in exact if not any(source in group for group in found)], same_data)
+    return [[source for source in sources if source in group] for group in found]
 
 
 def _settings(about: About) -> dict[str, str]:
     method, panel = about.method, about.method.panel
     settings = {
-        "n": f"{method.n:,}",
+        "n": ALL_PASSES if method.is_exact else f"{method.n:,}",
         "order": str(method.order),
         "precision": about.precision,
-        "bound": "two-sided" if method.two_sided else "one-sided",
     }
+    if not method.is_exact:
+        settings["bound"] = "two-sided" if method.two_sided else "one-sided"
+    if uneven := [each.constants for each in method.noises if isinstance(each, Gaussian) and each.constants]:
+        settings["deviations' checksum"] = f"{zlib.crc32(np.array(uneven).tobytes()):08x}"
     if method.order:
         settings["estimator"] = method.estimator
     if panel.ensembles:

@@ -3,13 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from certens.errors import InputError
 from certens.reports.measures import floor_text, radius_decimals
 from certens.reports.sources import Curve, Source
+
+Entry = tuple[Source, Curve]
 
 _STEPS = 6
 _USUAL_CONFIDENCE = 0.95
@@ -42,8 +44,15 @@ class View:
         chosen = [name for name in asked if name in source.rows]
         return chosen or (list(source.rows) if self.is_full and not asked else [source.main])
 
+    def threats_of(self, source: Source) -> list[str]:
+        """Under a noise for ℓ1 the other norms get very little, so they are shown on request."""
+        curves = source.curves
+        if source.has_l1_noise and not self.is_full:
+            curves = [c for c in curves if c.norm in ("l1", "l0") or c.threat in source.targets] or curves
+        return list(dict.fromkeys(self.threats or (curve.threat for curve in curves)))
+
     def curves_of(self, source: Source) -> list[Curve]:
-        threats = dict.fromkeys(self.threats or (curve.threat for curve in source.curves))
+        threats = self.threats_of(source)
         found = (source.curve(name, threat) for name in self.classifiers_of(source) for threat in threats)
         return [curve for curve in found if curve]
 
@@ -59,48 +68,90 @@ class View:
 class Scale:
     """The curves that can share a table's columns."""
 
-    curves: list[tuple[Source, Curve]]
+    curves: list[Entry]
     radii: Sequence[float]  # in the curves' own norm
-    l2_radii: Sequence[float]  # the ℓ2 radius that each stands for
+    unrounded: Sequence[float]  # the radius that each stands for
     against: str = ""  # for the title
+
+    @property
+    def is_count(self) -> bool:
+        return self.curves[0][1].norm == "l0"
 
 
 def scales_of(sources: Sequence[Source], view: View) -> list[Scale]:
-    """ℓ1 and ℓ2 first. ℓ∞ has tables of its own, at the radii for ℓ2 over the root of the dimension."""
-    plain: list[tuple[Source, Curve]] = []
-    cubes: dict[float, list[tuple[Source, Curve]]] = defaultdict(list)
-    for source in sources:
-        for curve in view.curves_of(source):
-            (cubes[curve.scale] if curve.threat.startswith("linf") else plain).append((source, curve))
-    scaled = [entry for scale, curves in cubes.items() if scale != 1 for entry in curves]
-    radii = view.radii or _targets(sources) or _round_steps(plain + scaled)
-    scales = [Scale(plain, radii, radii)] if plain else []
-    for scale, curves in cubes.items():
-        against = f" against {' and '.join(dict.fromkeys(curve.threat for _, curve in curves))}"
-        if view.linf_radii:
-            scales.append(Scale(curves, view.linf_radii, [r / scale for r in view.linf_radii], against))
-        elif scale != 1:
-            own = [float(floor_text(radius * scale, radius_decimals(scale) - 1)) for radius in radii]
-            scales.append(Scale(curves, own, radii, against))
-        else:  # the dimension is unknown, so radii that were meant for another norm are of no use
-            own = list(view.radii) if view.radii and not plain + scaled else _round_steps(curves)
-            scales.append(Scale(curves, own, own, against))
+    """ℓ1 and ℓ2 first. Then a table for each smaller scale, such as ℓ∞'s, and one for the counts of ℓ0."""
+    entries = [(source, curve) for source in sources for curve in view.curves_of(source)]
+    if any(source.has_l1_noise for source in sources) and not view.threats:
+        entries.sort(key=lambda entry: entry[1].norm != "l1")
+    large = {curve.threat for _, curve in entries if curve.norm in ("l1", "l2") and curve.scale > 0.999}
+    plain = [entry for entry in entries if entry[1].threat in large]
+    counts = [entry for entry in entries if entry[1].norm == "l0"]
+    small: dict[tuple[str, int | None], list[Entry]] = defaultdict(list)
+    for source, curve in entries:
+        if curve.threat not in large and curve.norm != "l0":
+            small[curve.norm, curve.dimension].append((source, curve))
+    scaled = [entry for (_, dimension), curves in small.items() if dimension for entry in curves]
+
+    targets = _at_targets(plain)
+    radii = view.radii or targets.unrounded or _round_steps(plain + scaled)
+    scales = []
+    if plain:
+        scales.append(targets if targets.radii and not view.radii else Scale(plain, radii, radii))
+    for (norm, dimension), curves in small.items():
+        given = view.linf_radii if norm == "linf" else ()
+        if view.radii and not plain and (norm == "l2" or not scaled):  # no other norm can be meant
+            given = given or view.radii
+        scales.append(_small_scale(curves, given, radii if dimension else (), has_radii=bool(view.radii)))
+    if counts:
+        asked = view.radii if len(counts) == len(entries) else ()
+        whole = sorted({float(math.ceil(r)) for r in asked or _round_steps(counts, least_step=1)})
+        scales.append(Scale(counts, whole, whole, _against(counts)))
     return scales
 
 
-def _targets(sources: Sequence[Source]) -> list[float]:
-    return sorted({radius for source in sources if source.stops_early for radius in source.targets})
+def _small_scale(
+    curves: list[Entry], given: Sequence[float], plain: Sequence[float], *, has_radii: bool
+) -> Scale:
+    """At the radii that were given for it, at its targets, at the `plain` ones scaled, or at round steps."""
+    against, scale = _against(curves), max(curve.scale for _, curve in curves)
+    if given:
+        return Scale(curves, given, given, against)
+    if not has_radii and (targets := _at_targets(curves)).radii:
+        return replace(targets, against=against)
+    if plain:
+        unrounded = [radius * scale for radius in plain]
+        return Scale(curves, [_shortened(radius, scale) for radius in unrounded], unrounded, against)
+    steps = _round_steps(curves)
+    return Scale(curves, steps, steps, against)
 
 
-def _round_steps(curves: Sequence[tuple[Source, Curve]]) -> list[float]:
+def _at_targets(curves: list[Entry]) -> Scale:
+    """A target that was given keeps its digits. One that follows from another's is rounded down."""
+    found: dict[float, float] = {}
+    for source, curve in curves:
+        for target in curve.targets:
+            is_given = any(target in own for own in source.targets.values())
+            found.setdefault(target if is_given else _shortened(target * (1 + 1e-8), curve.scale), target)
+    return Scale(curves, sorted(found), [found[radius] for radius in sorted(found)])
+
+
+def _shortened(radius: float, scale: float) -> float:
+    return float(floor_text(radius, radius_decimals(scale) - 1))
+
+
+def _against(curves: Sequence[Entry]) -> str:
+    return f" against {' and '.join(dict.fromkeys(curve.threat for _, curve in curves))}"
+
+
+def _round_steps(curves: Sequence[Entry], least_step: float = 0) -> list[float]:
     """From 0 over the range of the radii. They suit the median source, where σ differs."""
     reach: dict[Source, float] = defaultdict(float)
     for source, curve in curves:
-        reach[source] = max(reach[source], curve.credit.max() / curve.scale)
+        reach[source] = max(reach[source], curve.credit.max() / min(curve.scale, 1))
     largest = max(reach.values(), default=0)
     if not largest:
         return [0.0]
-    least = (float(np.median(list(reach.values()))) or largest) / _STEPS
+    least = max((float(np.median(list(reach.values()))) or largest) / _STEPS, least_step)
     power = math.floor(math.log10(least))
     step = next(step for step in (float(f"{m}e{power}") for m in (1, 2.5, 5, 10)) if step >= least)
     return [float(f"{k * step:.6g}") for k in range(_STEPS + 1) if k * step <= largest]

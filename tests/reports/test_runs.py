@@ -84,7 +84,7 @@ def test_a_lone_table_gives_the_figures_of_its_run(ensemble, figures, tmp_path):
 
 
 def test_a_run_that_stopped_early_is_exact_only_at_its_targets(make_run, figures, capsys, tmp_path):
-    run = make_run("early", "--radii", "0.25", "--threats", "l2")
+    run = make_run("early", "--radii", "0.25", "--threats", "l2", "--one-sided")
     assert "≥" in capsys.readouterr().out
     bounds = [(row["radius"], row["bound"]) for row in figures(run, "--out", tmp_path)]
     assert bounds == [("0.25", ""), ("", "lower"), ("", "upper")]

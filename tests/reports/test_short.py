@@ -116,12 +116,12 @@ def test_every_latex_table_has_a_label_of_its_own(sweep, report):
     assert r"\label{tab:certified-accuracy}" in short and r"\textbf{" in short and (text + short).isascii()
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX, with booktabs and adjustbox")
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX, with booktabs")
 @pytest.mark.parametrize("flags", [[], ["--all", "--by-class", "--baseline", "mixture"]])
 def test_the_latex_compiles(sweep, report, tmp_path, flags):
     body = report(sweep, "--format", "latex", "--member-names", *ODD_NAMES, *flags)
     (tmp_path / "paper.tex").write_text(
-        "\\documentclass{article}\\usepackage{booktabs,adjustbox}\\begin{document}\n"
+        "\\documentclass{article}\\usepackage{booktabs,graphicx}\\begin{document}\n"
         f"{body}\\end{{document}}\n"
     )
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True)
