@@ -82,10 +82,11 @@ def why(source: Source, ensemble: str) -> str:
             f"On {same_two:.0%} the members share their top two classes, where Theorem 4 of Petrov et al. "
             "keeps a mixture's set within their union."
         )
+    no_room = f"The best member was unanimous on {unanimous:.0%}, which leaves no room. " if unanimous else ""
     return (
         f"It is right with a gap above every member's on {found['improvement'].mean():.0%} of the inputs, "
         f"and between the members on {found['inconclusive'].mean():.0%}. "
-        f"The best member was unanimous on {unanimous:.0%}, which leaves no room. On {same_two:.0%} the "
+        f"{no_room}On {same_two:.0%} the "
         "members share their top two classes, where Theorem 4 of Petrov et al. rules out a mixture's gain."
     )
 

@@ -12,14 +12,15 @@ from certens.runs.specification import RunSpecification
 def forecast(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> str:
     """The average radii, each marked as a guess."""
     averages = radii.mean(1)
-    method = spec.method
+    method, zeroth = spec.method, "zeroth"
+    if any(noise.norm != "l2" for noise in method.noises):
+        zeroth += f" ({method.noises[0].norm})"
     rows = [["classifier", "threat", *(f"if n={n:,}" for n in sizes)]]
     for k, name in enumerate(spec.panel.names):
         own = scales.scales(method, k)
         shown = [(i + 1, ball.name, own[i]) for i, ball in enumerate(method.balls) if ball.wanted]
         if len(scales.noises_of(method, k)) == 1:  # a mixture of different noises has no other certificate
-            norm = method.noises[0].norm
-            shown.insert(0, (0, "zeroth" if norm == "l2" else f"zeroth ({norm})", own[method.own_ball]))
+            shown.insert(0, (0, zeroth, own[method.own_ball]))
         rows += [
             [name, threat, *(f"~{_radius(r, scale)}" for r in averages[:, k, i])]
             for i, threat, scale in shown

@@ -96,7 +96,10 @@ def _names(sources: Sequence[Source]) -> dict[Source, str]:
 
 
 def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
-    """The best over σ at each radius: of each sweep, and of other sources with the same α and data."""
+    """The best over σ at each radius: of each sweep, and of other sources with the same α and data.
+
+    A lone run under another noise is drawn beside them.
+    """
     sweeps: list[list[Source]] = []
     for contest in contests(list(names)):
         for family in groups(contest, lambda first, second: first.sweep == second.sweep):
@@ -105,6 +108,8 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
                 sweeps.append(family)
     if not sweeps:
         return
+    noises = {source.noise_text() or "gaussian" for family in sweeps for source in family}
+    sweeps += [[source] for source in names if (source.noise_text() or "gaussian") not in noises]
     threats = _threats([source for family in sweeps for source in family])
     figure, panels = make_panels(len(threats))
     legend = {}
@@ -125,7 +130,7 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
                 radii = corners(*curves.values())
                 best = 100 * np.max([certified_accuracy(curve, radii) for curve in curves.values()], 0)
                 (line,) = axes.step(radii, best, where="pre", color=colour, linewidth=4, alpha=0.3, zorder=1)
-                legend[f"{title}: the best at each radius"] = line
+                legend[f"{title}: the best at each radius" if len(family) > 1 else names[family[0]]] = line
     finish_curves(panels, threats)
     add_legend(figure, [(line, name) for name, line in legend.items()] + target_key(figure))
     yield "envelope", figure
