@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from certens.reports.formats import NORM_SYMBOLS
 from certens.reports.measures import certified_accuracy
-from certens.reports.sources import Curve, Source
+from certens.reports.sources import Curve
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -70,12 +70,11 @@ def corners(*curves: Curve) -> Any:
     return np.unique([*radii[kept], radii[-1], np.nextafter(radii[-1], np.inf)])
 
 
-def draw_curve(axes: Axes, source: Source, curve: Curve, **style: Any) -> Line2D:
+def draw_curve(axes: Axes, curve: Curve, **style: Any) -> Line2D:
     radii = corners(curve)
-    is_faint = curve.is_lower_bound and bool(source.targets)
     accuracy = 100 * certified_accuracy(curve, radii)
-    (line,) = axes.step(radii, accuracy, where="pre", alpha=_FAINT if is_faint else 1, **style)
-    if is_faint and (targets := curve.targets):
+    (line,) = axes.step(radii, accuracy, where="pre", alpha=_FAINT if curve.is_lower_bound else 1, **style)
+    if curve.is_lower_bound and (targets := curve.targets):
         axes.plot(targets, 100 * certified_accuracy(curve, targets), "o", ms=3.5, color=style["color"])
     return line
 

@@ -102,7 +102,7 @@ def baseline_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list
         if pairs := [pair for pair in found if pair]:
             rows = [_row(labels, pair, scale, view) for pair in pairs]
             firsts: dict[tuple[Source, str], Pair] = {}
-            for pair in pairs:
+            for pair in sorted(pairs, key=lambda pair: not (pair.curve.targets or pair.against.targets)):
                 firsts.setdefault((pair.source, pair.curve.classifier), pair)
             findings = [_verdict(labels, [pair], scale, view) for pair in firsts.values()]
             caption = f"Accuracy (%) and ACR less the baseline's, on shared inputs. {_intervals(view, rows)}"
@@ -143,7 +143,8 @@ def _index(source: Source, curve: Curve) -> Integers:
 
 
 def _is_first(source: Source, curve: Curve, view: View) -> bool:
-    return curve.threat == view.curves_of(source)[0].threat
+    """Whether a verdict is for this threat: the first one, or the first that has targets."""
+    return curve.threat == min(view.curves_of(source), key=lambda each: not each.targets).threat
 
 
 def _row(labels: Labels, pair: Pair, scale: Scale, view: View) -> Row:

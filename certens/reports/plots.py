@@ -121,11 +121,9 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
             curves = {source: c for source in family if (c := source.curve(source.main, threat))}
             for source, curve in curves.items():
                 if len(sweeps) == 1:
-                    legend[names[source]] = draw_curve(
-                        axes, source, curve, **line_style(family.index(source))
-                    )
+                    legend[names[source]] = draw_curve(axes, curve, **line_style(family.index(source)))
                 else:
-                    draw_curve(axes, source, curve, color=colour, linewidth=0.6)
+                    draw_curve(axes, curve, color=colour, linewidth=0.6)
             if curves:
                 radii = corners(*curves.values())
                 best = 100 * np.max([certified_accuracy(curve, radii) for curve in curves.values()], 0)
@@ -161,10 +159,10 @@ def _accuracy(names: Mapping[Source, str]) -> Figure:
         style = line_style(j)
         for curve in (curve for curve in source.curves if curve.classifier == source.main):
             axes = panels[threats.index(curve.threat)]
-            line = draw_curve(axes, source, curve, **style)
+            line = draw_curve(axes, curve, **style)
             if curve.zeroth is not None:
                 compared, zeroth = True, curve.at_order_zero()
-                draw_curve(axes, source, zeroth, color=style["color"], **DASHED)
+                draw_curve(axes, zeroth, color=style["color"], **DASHED)
                 radii = corners(curve, zeroth)
                 low, high = (100 * certified_accuracy(each, radii) for each in (zeroth, curve))
                 axes.fill_between(radii, low, high, step="pre", color=style["color"], alpha=0.15, linewidth=0)
@@ -183,9 +181,9 @@ def _classifiers(source: Source, title: str) -> Figure:
     figure, (axes,) = make_panels(1)
     curves, legend = [curve for curve in source.curves if curve.threat == threat], []
     members = [curve for curve in curves if curve.classifier in source.members]
-    lines = [draw_curve(axes, source, curve, color=GREY, linewidth=0.7) for curve in members]
+    lines = [draw_curve(axes, curve, color=GREY, linewidth=0.7) for curve in members]
     for j, curve in enumerate(curve for curve in curves if curve not in members):
-        legend.append((draw_curve(axes, source, curve, **line_style(j)), curve.classifier))
+        legend.append((draw_curve(axes, curve, **line_style(j)), curve.classifier))
     finish_curves([axes], [threat])
     axes.set_title(title)
     add_legend(figure, legend + [(line, "members") for line in lines[:1]] + target_key(figure))

@@ -110,6 +110,14 @@ def test_a_confirmed_regime_is_that_of_every_corner_of_the_intervals(family):
             assert (moved == found)[confirmed].all()
 
 
+@pytest.mark.parametrize("family", ["round", "three ellipsoids", "three shapes"])
+def test_a_tie_certifies_only_the_input(family):
+    tied = [[0.5, 0.5, 0, 0], [0.5, 0, 0.5, 0], [0.5, 0, 0, 0.5]]
+    cancelling = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
+    found = regimes(FAMILIES[family], np.full(3, 1 / 3), np.array([tied, cancelling, tied[:1] * 3]))
+    assert found.tolist() == ["improvement", "reduction", "inconclusive"]
+
+
 def test_deviations_by_channel_give_a_large_image_the_regimes_of_one_pixel():
     pixel, weights, scores = FAMILIES["three ellipsoids"], np.full(3, 1 / 3), scores_of(300, 3)
     image = [uneven(*np.repeat(noise.constants, 224 * 224).tolist()) for noise in pixel]

@@ -41,11 +41,13 @@ def test_an_ensemble_against_each_member_is_scipys_paired_test(ensemble, figures
     assert "member2 is behind logits" in report(ensemble, "--classifiers", "member2", "--baseline", "logits")
 
 
-def test_the_reasons_count_the_rows_of_regimes_csv(ensemble, report):
-    own, text = rows_of(ensemble / "regimes.csv", ensemble="logits"), report(ensemble)
-    unanimous = np.mean([float(row["best_member_gap"]) == 1 for row in own])
-    same_two = np.mean([row["agreement"] == "same_top_two" for row in own])
-    assert f"unanimous on {unanimous:.0%}" in text and f"On {same_two:.0%} the members share" in text
+def test_the_reasons_count_the_rows_of_regimes_csv(ensemble, make_run, report):
+    for run in (ensemble, make_run("agreeing", "--order", "0", "--n", "100", models=("exact", "noisy"))):
+        own, text = rows_of(run / "regimes.csv", ensemble="logits"), report(run)
+        unanimous = np.mean([float(row["best_member_gap"]) == 1 for row in own])
+        same_two = np.mean([row["agreement"] == "same_top_two" for row in own])
+        assert (f"unanimous on {unanimous:.0%}" in text) == (unanimous > 0) == (run != ensemble)
+        assert f"On {same_two:.0%} the members share" in text
 
 
 def test_logs_are_paired_by_index_on_the_inputs_that_they_share(figures, report, tmp_path):
