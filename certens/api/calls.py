@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +15,10 @@ from certens import targets
 from certens.api import keywords
 from certens.api.given import Given, receive
 from certens.api.result import Result, assemble
-from certens.api.solved import Solved
+from certens.api.solved import Packed, Solved
 from certens.certification import layout
 from certens.certification.inputs import Models, as_members
-from certens.certification.job import Job
+from certens.certification.job import Job, Outcome
 from certens.certification.methods import choose_order
 from certens.certification.noises import choose_noises
 from certens.certification.smoothing import Answers, Smoothing, check_predictable
@@ -119,15 +120,24 @@ def _settings(kind: type[S], members: list[nn.Module], out: Any, given: dict[str
     if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise InputError(f"out is a path to write to, not {out!r}.")
     names = [type(member).__name__ for member in members]
-    if isinstance(given.get("noise"), list | tuple):
+    if isinstance(given.get("noise"), list | tuple) and given.get("member_noise") is None:
         given["member_noise"] = given.pop("noise")
-    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **_sizes(sigma) | given)
+    for name, value in _sizes(sigma).items():
+        if given.get(name) is not None:
+            raise InputError(f"sigma and {name} say the same thing. Give only one of them.")
+        given[name] = value
+    return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **given)
 
 
 def _sizes(sigma: Any) -> dict[str, Any]:
     """The setting that this `sigma` stands for."""
     if sigma is None:
         return {}
+    for each in sigma if isinstance(sigma, list | tuple) else [sigma]:
+        if not (isinstance(each, Real | list | tuple) or hasattr(each, "shape")):
+            raise InputError(
+                f"sigma is a number, a tensor, or a list with one for each member, not {sigma!r}."
+            )
     if not isinstance(sigma, list | tuple):
         return {"deviations": [sigma]} if np.ndim(sigma) else {"sigma": float(sigma)}
     if any(map(np.ndim, sigma)):
@@ -173,12 +183,14 @@ def _certify_in_memory(given: Given, settings: RunSettings, progress: bool) -> R
         loaded.dataset.check_classes(job.classes)
     if progress:
         job.suggest_targets(len(loaded.indices))
-    outcomes = job.outcomes(
-        loaded.inputs, loaded.indices, labels=labels, gradients=settings.keep_gradients, progress=progress
-    )
-    if given.last_shape:
-        outcomes = list(map(layout.gradient_channels_last, outcomes))
-    solved = Solved.of(outcomes, labels, job.method, job.precision)
+    packed: list[Packed] = []
+
+    def keep(outcome: Outcome) -> None:
+        packed.append(Packed.of(layout.gradient_channels_last(outcome) if given.last_shape else outcome))
+
+    options: dict[str, Any] = {"labels": labels, "gradients": settings.keep_gradients, "progress": progress}
+    job.certify(loaded.inputs, loaded.indices, keep, lambda fault: packed.clear(), **options)
+    solved = Solved.of(packed, labels, job.method, job.precision)
     decided = targets.by_threat(settings.radii, job.noises[0].norm)
     solved = replace(solved, decided_radii=decided, member_names=settings.member_names)
     return assemble(solved, job.seed, job.refusals)
