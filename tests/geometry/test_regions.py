@@ -113,7 +113,7 @@ def test_the_functions_of_probabilities_take_a_result_or_a_run(settings, tmp_pat
         members, (x, labels), 0.5, n=1000, seed=0, weights=weights, out=tmp_path, **settings
     )
     counts = torch.stack([member.counts for member in result.members], 1)
-    shares = counts.double() / result.samples[:, None, None]
+    shares = counts.double() / counts.sum(-1, keepdim=True)
     for given in (result, certens.load_run(tmp_path)):
         assert geometry.regimes(given).tolist() == result.regime["mixture"].tolist()
         for name in (

@@ -42,7 +42,7 @@ def test_an_ensemble_against_each_member_is_scipys_paired_test(ensemble, figures
 
 
 def test_the_reasons_count_the_rows_of_regimes_csv(ensemble, make_run, report):
-    for run in (ensemble, make_run("agreeing", "--order", "0", "--n", "100", models=("exact", "noisy"))):
+    for run in (ensemble, make_run("agreeing", "--sigma", "0.1", "--n", "100", models=("exact", "noisy"))):
         own, text = rows_of(run / "regimes.csv", ensemble="logits"), report(run)
         unanimous = np.mean([float(row["best_member_gap"]) == 1 for row in own])
         same_two = np.mean([row["agreement"] == "same_top_two" for row in own])
