@@ -48,15 +48,15 @@ class Pair:
 
     def differences(self, scale: Scale, confidence: float) -> list[Measure]:
         """In the accuracy at each radius, and then in the average radius."""
-        curves, sides, measures = (self.curve, self.against), (self.source, self.other), []
-        for radius, l2 in zip(scale.radii, scale.l2_radii, strict=True):
+        curves, measures = (self.curve, self.against), []
+        for radius, meant in zip(scale.radii, scale.unrounded, strict=True):
             first, second = (each.correct & (each.radius >= radius) for each in curves)
             found = self._difference(ACCURACY, first.astype(float), second.astype(float), confidence)
-            bound = "≈" if any(side.falls_short(l2) for side in sides) else ""
+            bound = "≈" if any(each.falls_short(meant) for each in curves) else ""
             measures.append(replace(found, radius=radius, bound=bound))
         found = self._difference(AVERAGE_RADIUS, self.curve.credit, self.against.credit, confidence)
-        bound = "≈" if any(side.is_lower_bound for side in sides) else ""
-        decimals = radius_decimals(self.curve.scale)
+        bound = "≈" if any(each.is_lower_bound for each in curves) else ""
+        decimals = radius_decimals(max(each.scale for each in curves))
         return [*measures, replace(found, bound=bound, decimals=decimals, heading="ACR")]
 
     def _difference(self, statistic: str, first: Floats, second: Floats, confidence: float) -> Measure:
@@ -102,7 +102,7 @@ def baseline_sheets(labels: Labels, scales: Sequence[Scale], view: View) -> list
         if pairs := [pair for pair in found if pair]:
             rows = [_row(labels, pair, scale, view) for pair in pairs]
             firsts: dict[tuple[Source, str], Pair] = {}
-            for pair in pairs:
+            for pair in sorted(pairs, key=lambda pair: not (pair.curve.targets or pair.against.targets)):
                 firsts.setdefault((pair.source, pair.curve.classifier), pair)
             findings = [_verdict(labels, [pair], scale, view) for pair in firsts.values()]
             caption = f"Accuracy (%) and ACR less the baseline's, on shared inputs. {_intervals(view, rows)}"
@@ -143,7 +143,8 @@ def _index(source: Source, curve: Curve) -> Integers:
 
 
 def _is_first(source: Source, curve: Curve, view: View) -> bool:
-    return curve.threat == view.curves_of(source)[0].threat
+    """Whether a verdict is for this threat: the first one, or the first that has targets."""
+    return curve.threat == min(view.curves_of(source), key=lambda each: not each.targets).threat
 
 
 def _row(labels: Labels, pair: Pair, scale: Scale, view: View) -> Row:
