@@ -40,12 +40,12 @@ __all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "geometry":
-        return import_module("certens.geometry")
+    if name in ("geometry", "losses"):
+        return import_module(f"certens.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'certens' has no attribute {name!r}")
     return getattr(import_module(f"certens.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "geometry", "__version__"]
+    return [*__all__, "geometry", "losses", "__version__"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "certens"
 LAYERS = ["errors", "settings", "maths", "geometry", "console", "storage", "models", "data", "engine"]
-LAYERS += ["sampling", "certification", "runs", "training", "reports", "api", "cli", "__main__"]
+LAYERS += ["losses", "sampling", "certification", "runs", "training", "reports", "api", "cli", "__main__"]
 
 
 def test_imports_point_downwards():
