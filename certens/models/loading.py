@@ -98,7 +98,14 @@ def _from_weights(
             if images is not None:
                 _check_range(images)  # before they serve as evidence
             state, of_training = weights.without_training(state)
-            model = load_resnet(state, given=given, listed=listed, layout=layout, images=images)
+            model = load_resnet(
+                state,
+                given=given,
+                listed=listed,
+                layout=layout,
+                saved_layout=checkpoint.get("layout"),
+                images=images,
+            )
         else:
             built = factory.network()
             state, of_training = weights.without_training(state, weights.names(built))

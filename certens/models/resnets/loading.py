@@ -19,6 +19,7 @@ def load_resnet(
     given: Choice | None,
     listed: Normalization | None,
     layout: str | None,
+    saved_layout: object,
     images: Tensor | None,
 ) -> Classifier:
     """The normalisation is the `given` one, a layer's, the `listed` one, or what the statistics show."""
@@ -46,7 +47,7 @@ def load_resnet(
             notes.append(f"The layout {layout} does not apply to its family.")
         (layout,) = found.layouts
     else:
-        layout, reason = _layout(found, layout, normalization, images)
+        layout, reason = _layout(found, layout, saved_layout, normalization, images)
         notes.append(f"Layout {layout}: {reason}.")
     notes += [*remarks, *(f"Its {name} is not used, as in the family's own code." for name in found.unused)]
     architecture = f"{found.architecture}_{layout}" if layout else found.architecture
@@ -71,13 +72,15 @@ def _normalization(found: Recognized, images: Tensor | None) -> Choice:
 
 
 def _layout(
-    found: Recognized, asked: str | None, normalization: Normalization, images: Tensor | None
+    found: Recognized, asked: str | None, saved: object, normalization: Normalization, images: Tensor | None
 ) -> tuple[str, str]:
     options = " or ".join(f"--layout {name}" for name in found.layouts)
     if asked is not None:
         if asked not in found.layouts:
             raise InputError(f"It has no layout {asked!r}. Use {options}.")
         return asked, "as asked"
+    if isinstance(saved, str) and saved in found.layouts:
+        return saved, "recorded in the checkpoint"
     if shown := choose_layout(found.layouts, normalization, _references(found, images)):
         return shown, "its batch norms show it"
     if found.usual_layout is None:
