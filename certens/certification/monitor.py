@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 from certens.certification.inputs import Models, as_batch, as_members, choose_sigma, reader
 from certens.certification.job import Job, labels_of
 from certens.certification.ranks import Ranks, training_group
+from certens.certification.standing import Standing
 from certens.certification.subset import subset
 from certens.engine.devices import gpu_of
 from certens.engine.engine import Engine
@@ -88,7 +89,7 @@ class Monitor:
             size = USUAL_SIZE if budget is None else min(max(2 * budget // self._usual, 1), USUAL_SIZE)
         inputs, self.labels = subset(data, size, seed, self._device())
         self.inputs = as_batch(inputs, self._members)
-        self._shared = False
+        self._shared, self._standing = False, Standing()
         self._engine = Engine(self._members, kept=True)
         self._allowance()
 
@@ -114,7 +115,14 @@ class Monitor:
             "inputs": len(radius),
             "samples": int(samples.sum()),
         }
+        found |= self._standing.enter(np.mean([correct & (radius >= r) for r in self.radii], 0))
         return {self._prefix + name: value for name, value in found.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._standing)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._standing = Standing(**state)
 
     def _certify(self, ranks: Ranks) -> list[_Verdict]:
         """This rank's share. An input's index, and so its noise, is its place in the subset."""

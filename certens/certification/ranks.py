@@ -1,12 +1,12 @@
-"""The processes of a distributed training, as far as they share one monitor's work."""
+"""The processes of a distributed training, and what they tell each other."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from certens.errors import InputError
 
@@ -51,13 +51,35 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            self._gather((None, (isinstance(error, InputError), str(error))))
+            self._gather((None, (isinstance(error, InputError | OSError), str(error))))
             raise
         outcomes = self._gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure:
                 raise (InputError if failure[0] else RuntimeError)(f"On rank {rank}: {failure[1]}")
         return [result for result, _ in outcomes]
+
+    def each(self, work: Callable[[], T]) -> T:
+        """This rank's own result. If one raises then all do."""
+        results: list[T] = []
+        self.gathered(lambda: results.append(work()))
+        return results[0]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Only rank 0 works, and all get its result or its error."""
+        return cast(T, self.from_first(self.each(lambda: None if self.rank else work())))
+
+    def mean(self, values: Tensor) -> Tensor:
+        if self.count == 1:
+            return values
+        shares = values / self.count
+        distributed.all_reduce(shares, group=self.group)
+        return shares
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        if self.count > 1:
+            for tensor in tensors:
+                distributed.broadcast(tensor, group=self.group, group_src=0)
 
     @contextmanager
     def one_model(self, members: Sequence[nn.Module]) -> Iterator[None]:
@@ -90,3 +112,6 @@ class Ranks:
         with torch.cuda.device(self.gpu):
             distributed.all_gather_object(values, value, self.group)
         return values
+
+
+ALONE = Ranks()

@@ -25,7 +25,7 @@ COMMANDS = {
     "weights": "choose the mixture's weights from a run on held-out inputs",
     "submit": "certify as a Slurm job array",
     "status": "how far a run has got",
-    "train": "train ResNets with Gaussian noise",
+    "train": "train ResNets for certified accuracy; run it again to resume",
     "reference": "certify with the arguments and the log of Cohen et al.'s program",
 }
 

@@ -1,20 +1,22 @@
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from certens.cli.flags import parse
 from certens.console import note
 from certens.training.settings import TrainSettings
 
+if TYPE_CHECKING:
+    from certens.training.folder import Folder
+
 
 def main(arguments: Sequence[str]) -> None:
     settings = parse(TrainSettings, "train", arguments)
-    checkpoints = train(settings)
+    from certens.training import trainer
 
-    note(
-        f"The curve is in {checkpoints[0].with_name('curve.csv')}. To certify on test images:\n"
-        f"  certens certify {shlex.join(map(str, checkpoints))} --data SOURCE --out RUN"
-    )
+    trainer.train(settings, _print_row, partial(_say_what_is_next, members=range(settings.members)))
 
 
 def train(settings: TrainSettings) -> list[Path]:
@@ -26,9 +28,20 @@ def train(settings: TrainSettings) -> list[Path]:
 def _print_row(row: dict[str, float]) -> None:
     cells = {"member": f"{row['member']}", "epoch": f"{row['epoch']}", "loss": f"{row['loss']:.3f}"}
     for name, value in row.items():
-        if name.startswith("accuracy_at_"):
-            cells[name.replace("accuracy_at_", "r=")] = f"{value:.1%}"
+        threat, is_accuracy, radius = name.partition("accuracy_at_")
+        if is_accuracy:
+            cells[f"{threat.removesuffix('_') or 'r'}={radius}"] = f"{value:.1%}"
     if (row["member"], row["epoch"]) == (0, 1):
         print(f"Certified accuracy on {row['inputs']} validation images\n")
         print("  ".join(name.rjust(6) for name in cells))
     print("  ".join(cell.rjust(max(len(name), 6)) for name, cell in cells.items()), flush=True)
+
+
+def _say_what_is_next(folder: "Folder", members: range) -> None:
+    if best := [str(folder.best(member)) for member in members if folder.best(member).exists()]:
+        note(f"The best monitored epochs are in {', '.join(best)}.")
+    last = shlex.join(str(folder.checkpoint(member)) for member in members)
+    note(
+        f"The curve is in {folder.curve}. To certify the last epochs on test images:\n"
+        f"  certens certify {last} --data SOURCE --out RUN"
+    )

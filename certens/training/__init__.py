@@ -1,1 +1,1 @@
-"""Training ResNets with Gaussian noise, and the demo's images."""
+"""Training ResNets under noise, and the demo's images."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from certens.certification.monitor import USUAL_SIZE
+from certens.certification.ranks import ALONE, Ranks
 from certens.certification.units import check_values
 from certens.data import Dataset, open_dataset
 from certens.errors import InputError
@@ -66,10 +67,17 @@ def split(settings: TrainSettings) -> Split:
 class Batches:
     """Batches of one size on the device. Up to 1 GiB of images stay there; more are read as needed."""
 
-    def __init__(self, data: Split, size: int, model: nn.Module, device: torch.device) -> None:
-        """`model` is only for checking the images' units."""
+    def __init__(
+        self, data: Split, size: int, model: nn.Module, device: torch.device, ranks: Ranks = ALONE
+    ) -> None:
+        """Each rank gets an equal part of every batch. `model` is only for checking the images' units."""
         self._dataset, self._indices, self._model, self._device = data.dataset, data.training, model, device
-        self._size = min(size, len(self._indices))
+        self._size, self._ranks = min(size, len(self._indices)) // ranks.count, ranks
+        if size % ranks.count or self._size < 2:  # batch norm needs two
+            raise InputError(
+                f"{ranks.count} processes cannot share batches of {min(size, len(self._indices))} images. "
+                f"Give a --batch-size that is a multiple of {ranks.count}, with 2 or more for each."
+            )
         self._labels = torch.from_numpy(self._dataset.labels[self._indices]).to(device)
         self._kept: Tensor | None = None
         if 4 * len(self._indices) * math.prod(self._dataset.shape) <= _KEPT_BYTES:
@@ -78,11 +86,12 @@ class Batches:
                 rows.copy_(images)
 
     def __len__(self) -> int:
-        return len(self._indices) // self._size
+        return len(self._indices) // (self._size * self._ranks.count)
 
     def shuffled(self, generator: np.random.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         """One epoch of clean images and their labels. The few that do not fill a batch sit it out."""
-        order = generator.permutation(len(self._indices))[: len(self) * self._size]
+        order = generator.permutation(len(self._indices))[: len(self) * self._size * self._ranks.count]
+        order = order[self._ranks.rank :: self._ranks.count].copy()
         groups = torch.from_numpy(order).to(self._device).split(self._size)
         kept = self._kept
         images = self._read(self._indices[order]) if kept is None else (kept[rows] for rows in groups)

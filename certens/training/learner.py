@@ -1,5 +1,6 @@
 """One member's network and optimiser, and an epoch of training."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from certens.certification.ranks import ALONE, Ranks
 from certens.engine.randomness import own_randomness
-from certens.errors import InputError
-from certens.models import CifarResNet, Classifier
+from certens.models import Classifier
 from certens.training.batches import Batches, augmented
-from certens.training.settings import TORCHVISION, TrainSettings, cifar_depth
+from certens.training.networks import layout_of, new_network, with_classes
+from certens.training.objective import Objective
+from certens.training.settings import TrainSettings
 
 _WARM_UP = 0.05  # of all steps
-_COPIES = 2  # noisy copies of an image under the consistency loss, as in Jeong and Shin 2020
 # On a CPU, torch 2.14's backward pass of a strided 1×1 convolution in channels last corrupts the heap when
 # there are fewer input channels than a vector register holds: 8 with AVX2, and AVX-512's hold 16.
 _VECTOR = 16
@@ -25,27 +26,46 @@ _VECTOR = 16
 _FUSED_DEVICES = ("cuda",)
 
 
-def new_model(settings: TrainSettings, channels: int, classes: int, member: int) -> Classifier:
-    """An untrained model, for settings with every choice made. The global random state is left as it was."""
-    name = str(settings.architecture)
-    with own_randomness(torch.device("cpu"), int(_randomness(settings, member, 0).integers(2**63))):
-        if name in TORCHVISION:
-            from torchvision.models import get_model
+class Diverged(Exception):
+    """Says what was not finite, and when."""
 
-            network: nn.Module = get_model(name, num_classes=classes)
-        else:
-            network = CifarResNet(cifar_depth(name), classes, settings.width or 16, channels=channels)
-    return Classifier(network, str(settings.normalize), architecture=name, sigma=settings.sigma)
+
+def new_model(
+    settings: TrainSettings, channels: int, classes: int, member: int, start: Classifier | None = None
+) -> Classifier:
+    """An untrained model or a copy of `start`, for settings with every choice made.
+
+    The global random state is left as it was.
+    """
+    with own_randomness(torch.device("cpu"), int(_randomness(settings, member, 0).integers(2**63))):
+        if start is None:
+            name, normalization = str(settings.architecture), str(settings.normalize)
+            network = new_network(name, settings.width, channels, classes)
+            return Classifier(network, normalization, architecture=name, sigma=settings.sigma)
+        network = with_classes(copy.deepcopy(start.network), classes)
+        return Classifier(network, start.normalization, architecture=start.architecture, sigma=settings.sigma)
 
 
 class Learner:
-    """An epoch depends only on the settings, the member, its own number and the state that it starts from."""
+    """An epoch depends only on the settings, the member, the ranks, its number and the state at its start."""
 
-    def __init__(self, model: Classifier, settings: TrainSettings, member: int, device: torch.device) -> None:
-        narrow = device.type == "cpu" and (settings.width or _VECTOR) < _VECTOR
-        self._layout = torch.contiguous_format if narrow else torch.channels_last
-        self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
-        self._settings, self._member, self._device = settings, member, device
+    def __init__(
+        self,
+        model: Classifier,
+        settings: TrainSettings,
+        member: int,
+        device: torch.device,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        layout = (
+            torch.contiguous_format if device.type == "cpu" and _is_narrow(model) else torch.channels_last
+        )
+        self.model = model.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self._trained: nn.Module = _InLayout(self.model, layout)
+        if ranks.count > 1:
+            self._trained = nn.parallel.DistributedDataParallel(self._trained, process_group=ranks.group)
+        self._settings, self._member, self._device, self._ranks = settings, member, device, ranks
+        self._objective = Objective.of(settings)
         self._dtype = getattr(torch, str(settings.precision))
         self._fused = device.type in _FUSED_DEVICES
         self._optimizer = torch.optim.SGD(
@@ -61,7 +81,11 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights."""
-        return {"optimizer": self._optimizer.state_dict(), "scaler": self._scaler.state_dict()}
+        return {
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+            "layout": layout_of(self.model.network),
+        }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         weights = {name.removeprefix("1."): value for name, value in checkpoint["state_dict"].items()}
@@ -83,52 +107,56 @@ class Learner:
             state["momentum_buffer"] = buffer
 
     def train(self, batches: Batches, epoch: int, progress: Callable[[], object]) -> float:
-        """Run the epoch with this number, from 1, and return its mean loss."""
+        """Run the epoch with this number, from 1, and return its mean loss over all ranks."""
         settings, randomness = self._settings, _randomness(self._settings, self._member, epoch)
-        generator = torch.Generator(self._device).manual_seed(int(randomness.integers(2**63)))
-        total = torch.zeros((), device=self._device)
-        self.model.train()
+        generator = torch.Generator(self._device)
+        generator.manual_seed(int(randomness.integers(2**63)) + self._ranks.rank)
+        losses = torch.zeros(len(batches), device=self._device)
+        self._trained.train()
         with _repeatable(), torch.enable_grad():
-            for step, (images, labels) in enumerate(batches.shuffled(randomness), (epoch - 1) * len(batches)):
-                share = schedule((step + 0.5) / (settings.epochs * len(batches)))
+            for step, (images, labels) in enumerate(batches.shuffled(randomness)):
+                steps_done = (epoch - 1) * len(batches) + step + 0.5
+                share = schedule(steps_done / (settings.epochs * len(batches)))
                 self._optimizer.param_groups[0]["lr"] = settings.learning_rate * share
-                total += self.step(images, labels, generator)
+                losses[step] = self.step(images, labels, generator, steps_done / len(batches))
                 progress()
-        finite = [value.isfinite().all() for value in (total, *self.model.state_dict().values())]
-        if not torch.stack(finite).all():
-            raise InputError(
-                f"member{self._member} diverged in epoch {epoch}. "
-                "Start again in another --out, with a lower --learning-rate."
-            )
-        return total.item() / len(batches)
+        # An attack reads the batch norms before DDP has shared them, and a resume has only those of rank 0.
+        self._ranks.copy_from_first(self.model.buffers())
+        losses = self._ranks.mean(losses).cpu()
+        if len(bad := (~losses.isfinite()).nonzero()):
+            step = int(bad[0])
+            raise Diverged(f"the loss was {losses[step]:g} at step {step + 1} of {len(batches)}")
+        if not torch.stack([value.isfinite().all() for value in self.model.state_dict().values()]).all():
+            raise Diverged("its weights or statistics are not finite")
+        return float(losses.mean())
 
-    def step(self, images: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
-        settings = self._settings
-        copies = _COPIES if settings.consistency else 1
-        clean = augmented(images, settings.augment, generator).repeat(copies, 1, 1, 1)
-        noise = torch.randn(clean.shape, generator=generator, device=self._device)
-        noisy = clean.add_(noise, alpha=settings.sigma).contiguous(memory_format=self._layout)
-        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            scores = self.model(noisy).float()
-        loss = functional.cross_entropy(scores, labels.repeat(copies))
-        if settings.consistency:
-            by_copy = scores.unflatten(0, (copies, -1))
-            loss = loss + consistency_loss(by_copy, settings.consistency, settings.entropy)
+    def step(
+        self, images: Tensor, labels: Tensor, generator: torch.Generator, epochs_done: float = math.inf
+    ) -> Tensor:
+        clean = augmented(images, self._settings.augment, generator)
         self._optimizer.zero_grad()
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            loss = self._objective(self._trained, clean, labels, generator, epochs_done)
         self._scaler.scale(loss).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return loss.detach()
 
 
-def consistency_loss(scores: Tensor, weight: float, entropy: float) -> Tensor:
-    """λ·KL(F̂ ‖ F) + η·H(F̂) of Jeong and Shin 2020, averaged over scores of shape (copies, images, classes).
+class _InLayout(nn.Module):
+    """Hands a model its images in the memory layout of its weights."""
 
-    F is one noisy copy's softmax, and F̂ the mean over an image's copies.
-    """
-    each = scores.log_softmax(-1)
-    mean = each.logsumexp(0) - math.log(len(scores))
-    return (mean.exp() * (weight * (mean - each.mean(0)) - entropy * mean)).sum(-1).mean()
+    def __init__(self, model: nn.Module, layout: torch.memory_format) -> None:
+        super().__init__()
+        self.model, self._layout = model, layout
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images.contiguous(memory_format=self._layout))
+
+
+def _is_narrow(model: nn.Module) -> bool:
+    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    return any(each.kernel_size == (1, 1) and each.in_channels < _VECTOR for each in convolutions)
 
 
 def schedule(progress: float) -> float:

@@ -1,135 +1,148 @@
-"""`certens train`: the members one after another, each certified and saved after every epoch."""
+"""`certens train`: the members one after another, each certified and saved after every epoch.
 
-import os
+Under torchrun every process trains and certifies its share, and only the first reads or writes the folder.
+"""
+
 import secrets
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from certens.certification.monitor import Monitor
-from certens.console import note, progress_bar, redraw_seconds
-from certens.data import Dataset
-from certens.engine.devices import choose_device
+from certens.certification.ranks import Ranks
+from certens.console import progress_bar, redraw_seconds
 from certens.errors import InputError
-from certens.models import Normalization, read_checkpoint, save_checkpoint
+from certens.models import Classifier, read_checkpoint, save_checkpoint
 from certens.storage.specification import check_same
-from certens.training.batches import Batches, Split, split
+from certens.training.batches import Batches
 from certens.training.folder import Folder, Record, Row
-from certens.training.learner import Learner, new_model
-from certens.training.settings import TORCHVISION, TrainSettings, TrainSpecification
+from certens.training.learner import Diverged, Learner
+from certens.training.plan import Plan
+from certens.training.processes import joined
+from certens.training.settings import TrainSettings
 
-_LARGEST_SMALL_IMAGE = 128
 
+def train(
+    asked: TrainSettings,
+    report: Callable[[Row], object] = lambda row: None,
+    finished: Callable[[Folder], object] = lambda folder: None,
+) -> list[Path]:
+    """Train what the folder still lacks, and return the last checkpoints.
 
-def train(asked: TrainSettings, report: Callable[[Row], object] = lambda row: None) -> list[Path]:
-    """Train what the folder still lacks, and return the checkpoints. `report` gets every row of the curve.
-
-    On one machine with one number of threads, the weights do not depend on where the training was stopped.
+    In the first process, `report` gets every row of the curve, and `finished` is called at the end. On one
+    machine with one number of threads, the weights do not depend on where the training was stopped.
     """
-    if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("certens train is one process on one device. Start it without torchrun.")
-    folder, device = Folder(Path(asked.out).expanduser()), choose_device(asked.device, [])
-    records, data = folder.records(asked.members), split(asked)
-    seeds = [asked.seed, *(record.spec.settings.seed for record in records.values()), secrets.randbits(32)]
-    settings = _settled(asked, data, device, next(seed for seed in seeds if seed is not None))
-    spec = _specify(settings, data)
-    for record in records.values():
-        check_same(f"The training in {folder.path}", record.spec, spec)
-    _introduce(settings, data, device)
-
-    build = partial(new_model, settings, data.dataset.shape[0], data.dataset.class_count)
-    curves: list[list[Row]] = [records[j].curve if j in records else [] for j in range(settings.members)]
-    batches = None
-    if records:  # the last attempt may have stopped between a checkpoint and the curve
-        folder.write_curve([row for curve in curves for row in curve])
-    for member, curve in enumerate(curves):
-        for row in curve:
-            report(row)
-        if len(curve) == settings.epochs:
-            continue
-        learner = Learner(build(member), settings, member, device)
-        if curve:
-            learner.restore(read_checkpoint(folder.checkpoint(member)))
-        monitor = _monitor(learner, settings, data)
-        batches = batches or Batches(data, settings.batch_size, learner.model, device)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        for epoch in range(len(curve) + 1, settings.epochs + 1):
-            loss = _epoch(learner, batches, epoch, f"member{member}, epoch {epoch}/{settings.epochs}")
-            curve.append({"member": member, "epoch": epoch, "loss": loss, **monitor()})
-            extra = learner.state() | Record(member, spec, curve).entry()
-            save_checkpoint(
-                folder.checkpoint(member), learner.model, sigma=settings.sigma, epoch=epoch, extra=extra
-            )
-            folder.write_curve([row for each in curves for row in each])
-            report(curve[-1])
-    return [folder.checkpoint(member) for member in range(settings.members)]
+    with joined(asked.device) as (ranks, device):
+        training = _Training(asked, ranks, device)
+        for member in range(asked.members):
+            for row in training.rows(member):
+                if ranks.rank == 0:
+                    report(row)
+        if ranks.rank == 0:
+            finished(training.folder)
+    return [training.folder.checkpoint(member) for member in range(asked.members)]
 
 
-def _settled(asked: TrainSettings, data: Split, device: torch.device, seed: int) -> TrainSettings:
-    """The settings with the choices made that were left to us."""
-    channels, *sides = data.dataset.shape
-    large = min(sides) > _LARGEST_SMALL_IMAGE and channels == 3 and not asked.width
-    architecture = asked.architecture or ("resnet50" if large else "cifar_resnet20")
-    if architecture in TORCHVISION and channels != 3:
-        raise InputError(
-            f"{architecture} takes 3 channels, and these images have {channels}. Use a CIFAR ResNet."
+class _Training:
+    def __init__(self, asked: TrainSettings, ranks: Ranks, device: torch.device) -> None:
+        self.folder, self._ranks, self._device = Folder(Path(asked.out).expanduser()), ranks, device
+        self._records = ranks.on_first(lambda: self.folder.records(asked.members))
+        seeds = [
+            asked.seed,
+            *(each.spec.settings.seed for each in self._records.values()),
+            secrets.randbits(32),
+        ]
+        seed = ranks.from_first(next(seed for seed in seeds if seed is not None))
+        self._plan = ranks.each(lambda: Plan.of(asked, device, seed))
+        self._settings, self._spec = self._plan.settings, ranks.each(self._plan.specification)
+        ranks.each(partial(check_same, "Rank 0", ranks.from_first(self._spec), self._spec))
+        for record in self._records.values():
+            check_same(f"The training in {self.folder.path}", record.spec, self._spec)
+        if ranks.rank == 0:
+            self._plan.introduce(device, ranks.count)
+        if self._records:  # the last attempt may have stopped just after a checkpoint
+            ranks.on_first(lambda: self._catch_up(*self._records.values()))
+        self._batches: Batches | None = None
+
+    def rows(self, member: int) -> Iterator[Row]:
+        """The member's curve: what is stored, and then each epoch as it is trained and saved."""
+        record, ranks = self._records.get(member), self._ranks
+        curve = record.curve if record else []
+        yield from curve
+        if len(curve) == self._settings.epochs:
+            return
+        learner = Learner(self._plan.model(member), self._settings, member, self._device, ranks)
+        monitor = self._monitor(learner.model)
+        if record:
+            learner.restore(ranks.on_first(lambda: read_checkpoint(self.folder.checkpoint(member))))
+            monitor.load_state_dict(record.monitor or monitor.state_dict() | {"calls": len(curve)})
+        self._batches = self._batches or ranks.each(
+            lambda: Batches(self._plan.data, self._settings.batch_size, learner.model, self._device, ranks)
         )
-    usual = "imagenet" if architecture in TORCHVISION else "cifar10" if channels == 3 else "none"
-    normalization = Normalization.named(asked.normalize or usual)
-    if len(normalization.mean) not in (1, channels):
-        raise InputError(f"{normalization.name} normalises 3 channels, not {channels}. Use --normalize none.")
-    return replace(
-        asked,
-        architecture=architecture,
-        width=None if architecture in TORCHVISION else asked.width or 16,
-        normalize=normalization.name,
-        seed=seed,
-        validation_size=data.validation_size,
-        radii=None if asked.radii is None else sorted(set(map(float, asked.radii))),
-        device=device.type,
-        precision=asked.precision or ("float16" if device.type == "cuda" else "float32"),
-    )
+        ranks.on_first(lambda: self.folder.path.mkdir(parents=True, exist_ok=True))
+        for epoch in range(len(curve) + 1, self._settings.epochs + 1):
+            loss = self._epoch(learner, self._batches, member, epoch)
+            curve = [*curve, {"member": member, "epoch": epoch, "loss": loss, **monitor()}]
+            self._records[member] = Record(member, self._spec, curve, monitor.state_dict())
+            ranks.on_first(partial(self._save, learner, self._records[member]))
+            yield curve[-1]
+
+    def _monitor(self, model: Classifier) -> Monitor:
+        settings = self._settings
+        return Monitor(
+            model,
+            self._plan.data.validation,
+            radii=settings.radii,
+            size=settings.validation_size,
+            budget=settings.budget,
+            prefix="",
+            distributed=self._ranks.count > 1,
+        )
+
+    def _epoch(self, learner: Learner, batches: Batches, member: int, epoch: int) -> float:
+        # A terminal shows a bar that then goes; a job's log gets one only when an epoch is long.
+        interval = redraw_seconds(in_a_log=60)
+        title = f"member{member}, epoch {epoch}/{self._settings.epochs}"
+        look: dict[str, Any] = {"leave": False, "delay": interval, "mininterval": interval}
+        with progress_bar(desc=title, total=len(batches), disable=self._ranks.rank > 0, **look) as bar:
+            try:
+                return learner.train(batches, epoch, bar.update)
+            except torch.OutOfMemoryError:
+                raise InputError(
+                    "The GPU ran out of memory. Use a smaller --batch-size, or fewer --copies."
+                ) from None
+            except Diverged as cause:
+                kept = f" Epoch {epoch - 1} is kept in {self.folder.checkpoint(member)}." if epoch > 1 else ""
+                raise InputError(
+                    f"member{member} diverged in epoch {epoch}: {cause}.{kept}\n"
+                    f"Start again in another --out, with {_gentler(self._settings)}."
+                ) from None
+
+    def _save(self, learner: Learner, record: Record) -> None:
+        save_checkpoint(
+            self.folder.checkpoint(record.member),
+            learner.model,
+            sigma=self._settings.sigma,
+            noise=self._settings.noise,
+            epoch=len(record.curve),
+            extra=learner.state() | record.entry(),
+        )
+        self._catch_up(record)
+
+    def _catch_up(self, *saved: Record) -> None:
+        """Write the files that follow from these checkpoints."""
+        for record in saved:
+            self.folder.keep_if_best(record)
+        self.folder.write_curve([row for _, record in sorted(self._records.items()) for row in record.curve])
 
 
-def _specify(settings: TrainSettings, data: Split) -> TrainSpecification:
-    """What a resumed training must share with its start. A class list counts by the labels that it gives."""
-    validation = data.validation.fingerprint() if isinstance(data.validation, Dataset) else None
-    by_content = replace(settings, data=data.dataset.fingerprint(), validation=validation, classes=None)
-    return TrainSpecification(settings=by_content, classes=data.dataset.class_count)
-
-
-def _introduce(settings: TrainSettings, data: Split, device: torch.device) -> None:
-    for line in data.dataset.notes:
-        note(line)
-    source = f"of {settings.validation}" if settings.validation else "that are held out"
-    note(
-        f"Training {settings.members} × {settings.architecture} on {len(data.training):,} images ({device}, "
-        f"{settings.precision}, seed {settings.seed}), and certifying {data.validation_size:,} {source}."
-    )
-
-
-def _monitor(learner: Learner, settings: TrainSettings, data: Split) -> Monitor:
-    return Monitor(
-        learner.model,
-        data.validation,
-        radii=settings.radii,
-        size=data.validation_size,
-        budget=settings.budget,
-        prefix="",
-        distributed=False,
-    )
-
-
-def _epoch(learner: Learner, batches: Batches, epoch: int, title: str) -> float:
-    # A terminal shows a bar that then goes; a job's log gets one only when an epoch is long.
-    interval = redraw_seconds(in_a_log=60)
-    with progress_bar(
-        desc=title, total=len(batches), leave=False, delay=interval, mininterval=interval
-    ) as bar:
-        try:
-            return learner.train(batches, epoch, bar.update)
-        except torch.OutOfMemoryError:
-            raise InputError("The GPU ran out of memory. Use a smaller --batch-size.") from None
+def _gentler(settings: TrainSettings) -> str:
+    remedies = ["a lower --learning-rate"]
+    if settings.loss_weight:
+        remedies.append("a lower --loss-weight")
+    if settings.precision == "float16":
+        remedies.append("--precision bfloat16")
+    return " or ".join(remedies)

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from certens.models import Classifier
 from certens.training import learner
-from certens.training.settings import TrainSettings
+from certens.training.settings import LOSSES, TrainSettings
 
 IMAGES = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 1, 1, 0])
@@ -44,10 +44,10 @@ def checkpoint(student):
     return copy.deepcopy(student.state() | {"state_dict": student.model.network.state_dict()})
 
 
-@pytest.mark.parametrize("consistency", [0.0, 10.0])
-def test_a_fused_step_reads_no_value_from_the_device(consistency, new_learner):
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_fused_step_reads_no_value_from_the_device(loss, new_learner):
     """A fake tensor has no values, so whatever would wait for one raises."""
-    fused, unfused = (new_learner(fused=each, resnet=True, consistency=consistency) for each in (True, False))
+    fused, unfused = (new_learner(fused=each, resnet=True, loss=loss) for each in (True, False))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         images, labels = mode.from_tensor(IMAGES), mode.from_tensor(LABELS)
         assert fused.step(images, labels, torch.Generator()).shape == ()

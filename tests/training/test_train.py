@@ -1,9 +1,11 @@
 import csv
+import functools
 import itertools
 import random
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import fields
@@ -13,13 +15,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scipy import special, stats
 
 import certens
+from certens import losses
+from certens.certification.standing import Standing
 from certens.cli import demo, main
-from certens.models import fingerprint, read_checkpoint
-from certens.training import batches, shapes, trainer
-from certens.training.learner import consistency_loss
+from certens.models import CifarResNet, Classifier, fingerprint, read_checkpoint, save_checkpoint
+from certens.training import batches, learner, networks, shapes, trainer
 from certens.training.settings import TrainSettings
 
 TINY = {
@@ -48,8 +50,8 @@ def train(**changes):
     return main(["train", *flags])
 
 
-def weights(folder="out", member=0):
-    return fingerprint(certens.load_model(f"{folder}/member-{member}.pth.tar"))
+def weights(folder="out", member=0, kind="member"):
+    return fingerprint(certens.load_model(f"{folder}/{kind}-{member}.pth.tar"))
 
 
 def files(folder="out"):
@@ -79,7 +81,8 @@ def test_certified_accuracy_rises_far_above_chance_and_certify_needs_no_sigma(ca
 
 
 @pytest.mark.parametrize(
-    ("stop", "changes"), [(1, {"consistency": 5}), (2, {}), (3, {"precision": "float16"})]
+    ("stop", "changes"),
+    [(1, {"consistency": 5}), (2, {}), (3, {"precision": "float16"}), (1, {"loss": "smoothmix", "steps": 1})],
 )
 def test_a_stopped_training_resumes_to_the_weights_of_an_unbroken_one(stop, changes, monkeypatch):
     saves, save = itertools.count(1), trainer.save_checkpoint
@@ -96,6 +99,7 @@ def test_a_stopped_training_resumes_to_the_weights_of_an_unbroken_one(stop, chan
     assert train(members=2, out="unbroken", seed=seed, **changes) == 0
     assert weights("out", 0) == weights("unbroken", 0) != weights("out", 1) == weights("unbroken", 1)
     assert curve() == curve("unbroken")
+    assert all(weights("out", j, "best") == weights("unbroken", j, "best") for j in (0, 1))
     assert [row["member"] + row["epoch"] for row in curve()] == ["01", "02", "11", "12"]
 
 
@@ -131,9 +135,147 @@ def test_a_training_of_format_one_goes_on(capsys):
     assert train(width=2) == 2 and "width=1 and not 2" in capsys.readouterr().err
     assert train(width=1) == 0
     assert [row["epoch"] for row in curve()] == ["1", "2"] and float(curve()[0]["loss"]) == first["loss"]
+    assert [row["best_call"] for row in curve()] == ["", "2"] and weights(kind="best") == weights()
 
 
-@pytest.mark.parametrize("name", ["member-0.pth.tar", "member-1.pth.tar", "curve.csv"])
+@pytest.mark.parametrize("consistency", [0.0, 5.0])
+def test_a_training_of_format_two_goes_on_under_its_own_flags(consistency, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.Folder, "keep_if_best", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert train(consistency=consistency, seed=0) == 130
+    content = read_checkpoint("out/member-0.pth.tar")
+    record = content["certens_train"]
+    known = (
+        "data sigma members architecture width epochs batch_size learning_rate weight_decay augment normalize"
+    )
+    known += " seed classes validation validation_size radii budget device precision"
+    settings = {name: record["settings"][name] for name in known.split()} | {
+        "consistency": consistency,
+        "entropy": 0.5,
+    }
+    rows = [dict(itertools.islice(row.items(), 7)) for row in record["curve"]]
+    content["certens_train"] = {"format": 2, "member": 0, "settings": settings, "classes": 4, "curve": rows}
+    torch.save(content, "out/member-0.pth.tar")
+    assert train(loss="smoothadv") == 2
+    assert (
+        train(consistency=consistency or None) == train(consistency=consistency, seed=0, out="unbroken") == 0
+    )
+    assert weights() == weights("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "keywords"),
+    [
+        ({"consistency": 0, "entropy": 0.3}, "gaussian", {"copies": 1}),
+        ({"consistency": 3, "entropy": 0.3}, "consistency", {"weight": [3] * 6, "entropy": 0.3, "copies": 2}),
+        (
+            {"loss": "smoothadv", "warm_up": 1},
+            "smoothadv",
+            {"epsilon": [1 / 12, 3 / 12, 5 / 12, 0.5, 0.5, 0.5], "steps": 2, "copies": 2},
+        ),
+        (
+            {"loss": "macer", "copies": 2, "margin": 4, "inverse_temperature": 3},
+            "macer",
+            {"weight": [10, 12, 12, 12, 12, 12], "copies": 2, "margin": 4, "inverse_temperature": 3},
+        ),
+        (
+            {"loss": "smoothmix", "loss_weight": 2, "steps": 1, "step_size": 0.3, "warm_up": 0},
+            "smoothmix",
+            {"weight": [2] * 6, "steps": 1, "step_size": 0.3, "copies": 2},
+        ),
+    ],
+)
+def test_the_flags_reach_the_function_of_certens_losses_and_warm_up(flags, name, keywords, monkeypatch):
+    calls, function = [], getattr(losses, name)
+
+    @functools.wraps(function)
+    def watched(*batch, generator, **given):
+        calls.append(given)
+        return function(*batch, generator=generator, **given)
+
+    monkeypatch.setattr(losses, name, watched)
+    assert train(seed=0, **flags) == 0
+    for step, given in enumerate(calls[-6:]):
+        own = {key: value[step] if isinstance(value, list) else value for key, value in keywords.items()}
+        assert given == pytest.approx({"sigma": 0.25, "noise": "gaussian", **own})
+
+
+def test_the_best_monitored_epoch_is_kept_beside_the_last(monkeypatch):
+    scores, enter, seen, save = iter([0.25, 0.75, 0.5, 0.75]), Standing.enter, [], trainer.save_checkpoint
+
+    def save_and_stop_after_the_best(path, model, **keywords):
+        save(path, model, **keywords)
+        seen.append(fingerprint(model))
+        if keywords["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Standing, "enter", lambda self, own: enter(self, np.full_like(own, next(scores))))
+    monkeypatch.setattr(trainer, "save_checkpoint", save_and_stop_after_the_best)
+    assert train(epochs=4) == 130 and train(epochs=4) == 0
+    assert (weights(kind="best"), weights()) == (seen[1], seen[3]) and len(set(seen)) == 4
+    assert [(row["best_call"], float(row["gain"])) for row in curve()] == [
+        ("1", 0),
+        ("2", 0.5),
+        ("2", -0.25),
+        ("2", 0),
+    ]
+    assert [path.name for path in Path("out").glob("member-*.pth.tar")] == ["member-0.pth.tar"]
+
+
+@pytest.mark.parametrize("classes", [4, 10])
+def test_members_start_from_their_checkpoints_with_a_new_last_layer_if_need_be(classes, capsys):
+    starts = [
+        Classifier(CifarResNet(8, classes, 4, shortcut), "half") for shortcut in ("padding", "projection")
+    ]
+    for j, start in enumerate(starts):
+        save_checkpoint(f"{j}.pt", start, sigma=None, epoch=0)
+    Path("init.yaml").write_text("init: [0.pt, 1.pt]")
+    changes = {"config": "init.yaml", "architecture": None, "width": None, "members": 2, "epochs": 1}
+    assert train(learning_rate=1e-9, **changes) == 0
+    assert ("last layer is new" in capsys.readouterr().err) == (classes == 10)
+    for j, start in enumerate(starts):
+        model = certens.load_model(f"out/member-{j}.pth.tar")
+        assert (model.normalization.name, model.network.fc.out_features) == ("half", 4)
+        for name, weight in start.named_parameters():
+            assert (classes == 10 and ".fc." in name) or model.get_parameter(name).allclose(weight, atol=1e-6)
+    Path("init.yaml").write_text("init: [1.pt, 0.pt]")
+    assert train(learning_rate=1e-9, **changes) == 2 and "other init" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("architecture", "millions"),
+    # The sizes for ten classes in kuangliu/pytorch-cifar, and in Zagoruyko and Komodakis 2016.
+    [
+        ("resnet18_3x3", 11.2),
+        ("resnet50_3x3", 23.5),
+        ("preact_resnet18", 11.2),
+        ("wrn-28-10", 36.5),
+        ("wrn-40-4", 8.9),
+    ],
+)
+def test_the_other_families_have_their_usual_sizes(architecture, millions):
+    with torch.device("meta"):
+        network = networks.new_network(architecture, None, 3, 10)
+    assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == millions
+
+
+@pytest.mark.parametrize("architecture", ["wrn-10-1", "resnet18_3x3"])
+def test_a_network_whose_weights_do_not_show_its_layout_loads_as_it_was_trained(architecture, monkeypatch):
+    shapes.save(Path("few.npz"), 4, seed=0)
+    saved, save = [], trainer.save_checkpoint
+    monkeypatch.setattr(
+        trainer, "save_checkpoint", lambda *given, **rest: saved.append(given[1]) or save(*given, **rest)
+    )
+    assert (
+        train(data="few.npz", architecture=architecture, width=None, epochs=1, validation_size=1, budget=42)
+        == 0
+    )
+    model, images = certens.load_model("out/best-0.pth.tar"), torch.rand(2, 3, 12, 12)
+    torch.testing.assert_close(model(images), saved[0].eval()(images))
+    assert any(note.startswith("Layout") and "recorded" in note for note in model.notes)
+
+
+@pytest.mark.parametrize("name", ["member-0.pth.tar", "member-1.pth.tar", "best-1.pth.tar", "curve.csv"])
 @pytest.mark.parametrize("write", [lambda path: torch.save({"epoch": 1}, path), Path.touch])
 def test_a_foreign_file_is_never_overwritten(name, write):
     Path("out").mkdir()
@@ -193,6 +335,18 @@ def test_grey_images_train_from_a_config_file():
         ({"sigma": 0}, "positive"),
         ({"architecture": "cifar_resnet21"}, "Unknown architecture"),
         ({"architecture": "resnet18"}, "fixed width"),
+        ({"architecture": "wrn-27-10"}, "depth of 10, 16"),
+        ({"loss": "trades"}, "Unknown loss"),
+        ({"epsilon": 0.5}, "--loss smoothadv"),
+        ({"loss": "macer", "steps": 2}, "--loss smoothadv or smoothmix"),
+        ({"loss": "macer", "consistency": 10}, "one or the other"),
+        ({"loss": "consistency", "copies": 1}, "2 or more copies"),
+        ({"loss": "smoothadv", "noise": "split"}, "split noise has none"),
+        ({"loss": "macer", "noise": "uniform"}, "radius of Gaussian"),
+        ({"loss": "smoothadv", "epsilon": -1}, "0 or more"),
+        ({"best_by": "loss"}, "accuracy_at_0"),
+        ({"init": "a.pt"}, "decides the network"),
+        ({"init": "timm:resnet18", "architecture": None, "width": None}, "no file"),
         ({"augment": "rotate"}, "Unknown augment"),
         ({"out": "data.npz"}, "is a file"),
         ({"validation_size": 51}, "too few"),
@@ -221,18 +375,27 @@ def test_a_diverged_model_is_not_saved(capsys):
     assert not files()
 
 
+@pytest.mark.parametrize("loss", losses.__all__)
+def test_a_loss_that_is_not_finite_stops_with_its_step_and_keeps_the_last_checkpoint(
+    loss, monkeypatch, capsys
+):
+    steps, before = itertools.count(1), {}
+
+    def spoiled(images, *_):
+        if next(steps) != 5:
+            return images
+        before.update(files())
+        return images * torch.nan
+
+    monkeypatch.setattr(learner, "augmented", spoiled)
+    assert train(loss=loss, copies=2, seed=0) == 2
+    assert "epoch 2: the loss was nan at step 2 of 3. Epoch 1 is kept in out" in capsys.readouterr().err
+    assert files() == before and len(before) == 3
+
+
 def test_help_needs_no_torch():
     script = "import sys, certens.cli.train, certens.cli.demo; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(certens.__file__).parents[1])
-
-
-def test_the_consistency_loss_is_the_formula_of_jeong_and_shin():
-    scores = np.random.default_rng(0).normal(size=(2, 5, 3))
-    each = special.softmax(scores, -1)
-    mean = each.mean(0)
-    expected = 10 * stats.entropy(mean, each, axis=-1).mean() + 0.5 * stats.entropy(mean, axis=-1).mean()
-    assert consistency_loss(torch.tensor(scores), 10, 0.5).item() == pytest.approx(expected)
-    assert consistency_loss(torch.tensor(scores) * 1e4, 10, 0.5).isfinite()
 
 
 @pytest.mark.parametrize("how", ["crop-flip", "crop", "flip", "none"])
