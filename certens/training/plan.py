@@ -1,12 +1,15 @@
 """From the settings as they were asked for to a training with every choice made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from certens import targets
 from certens.console import note
 from certens.data import Dataset
 from certens.errors import InputError
+from certens.maths.noises import NOISES
 from certens.models import Classifier, Normalization, fingerprint
 from certens.training.architectures import family
 from certens.training.batches import Split, split
@@ -37,7 +40,8 @@ class Plan:
             asked if starts else _with_network_settled(asked, data.dataset.shape),
             seed=seed,
             validation_size=data.validation_size,
-            radii=None if asked.radii is None else sorted(set(map(float, asked.radii))),
+            radii=_in_one_spelling(asked.radii, asked.noise),
+            tolerance=_in_one_spelling(asked.tolerance, asked.noise),
             device=device.type,
             precision=asked.precision or ("float16" if device.type == "cuda" else "float32"),
         )
@@ -77,6 +81,13 @@ class Plan:
             f"(loss {settings.loss}, noise {settings.noise}, {place}, {settings.precision}, "
             f"seed {settings.seed}), and certifying {data.validation_size:,} {source}."
         )
+
+
+def _in_one_spelling(given: Sequence[float | str] | None, noise: str) -> list[float | str] | None:
+    own = NOISES[noise].norm
+    return (
+        None if given is None else list(dict.fromkeys(targets.as_stored(targets.by_threat(given, own), own)))
+    )
 
 
 def _with_network_settled(asked: TrainSettings, shape: tuple[int, ...]) -> TrainSettings:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from certens import targets
 from certens.errors import InputError
 from certens.settings import check_choices, check_integer, setting
 from certens.training.architectures import family
@@ -60,7 +61,12 @@ class TrainSettings:
     classes: str | None = setting(None, "a file that lists all class folders' names in label order")
     validation: str | None = setting(None, "a source like --data; else images are held out from training")
     validation_size: int | None = setting(None, "images to certify; else 200, or a tenth of a small --data")
-    radii: Sequence[float] | None = setting(None, "l2 radii of the curve; else 0, sigma and twice sigma")
+    radii: Sequence[float | str] | None = setting(
+        None, "of the curve: 0.5 in the noise's own norm, or l1=1.0; else three that suit the noise"
+    )
+    tolerance: Sequence[float | str] | None = setting(
+        None, "also sample an image until more would add less radius: 0.02, or l1=0.05"
+    )
     budget: int | None = setting(None, "the most noisy samples to spend on certifying, after each epoch")
     best_by: str | None = setting(
         None, "the column of the curve that picks the best epoch; else the mean of the accuracies"
@@ -94,6 +100,7 @@ class TrainSettings:
         ):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), least, most)
+        targets.check(self.radii, self.tolerance)
         if self.architecture is not None and family(self.architecture) != "cifar" and self.width:
             raise InputError(f"{self.architecture} has a fixed width. Leave out --width.")
         if self.init is not None:

@@ -95,9 +95,12 @@ class _Training:
         return Monitor(
             model,
             self._plan.data.validation,
+            noise=settings.noise,
             radii=settings.radii,
             size=settings.validation_size,
+            tolerance=settings.tolerance,
             budget=settings.budget,
+            best_by=settings.best_by,
             prefix="",
             distributed=self._ranks.count > 1,
         )

@@ -200,6 +200,27 @@ def test_the_flags_reach_the_function_of_certens_losses_and_warm_up(flags, name,
         assert given == pytest.approx({"sigma": 0.25, "noise": "gaussian", **own})
 
 
+@pytest.mark.parametrize("noise", ["uniform", "split", "split-exact"])
+def test_the_noise_is_that_of_the_training_the_monitor_and_the_checkpoint(noise, monkeypatch):
+    seen, forward = {True: [], False: []}, Classifier.forward
+    monkeypatch.setattr(
+        Classifier, "forward", lambda self, x: seen[self.training].append(x) or forward(self, x)
+    )
+    assert train(noise=noise, sigma=0.1, radii=None, budget=800, epochs=1) == 0
+    assert certens.load_model("out/member-0.pth.tar").noise == noise
+    assert [name for name in curve()[0] if "accuracy" in name] == [f"accuracy_at_{r}" for r in (0, 0.05, 0.1)]
+    for images in (torch.cat(seen[True]), seen[False][-1]):
+        assert images.min() >= (-0.1 * 3**0.5 if noise == "uniform" else 0) - 1e-6
+    assert (torch.cat(seen[True]).min() < 0) == (noise == "uniform")
+
+
+def test_the_curve_follows_any_threat_and_picks_the_best_by_any_column(capsys):
+    assert train(radii="l1=0.1", tolerance="l1=0.1", best_by="l1_average_radius_lower_bound", budget=800) == 0
+    assert "l1=0.1" in capsys.readouterr().out
+    assert all(row["score"] == row["l1_average_radius_lower_bound"] for row in curve())
+    assert train(radii="l1=0.10", tolerance="l1=.1", best_by="l1_average_radius_lower_bound", budget=800) == 0
+
+
 def test_the_best_monitored_epoch_is_kept_beside_the_last(monkeypatch):
     scores, enter, seen, save = iter([0.25, 0.75, 0.5, 0.75]), Standing.enter, [], trainer.save_checkpoint
 
