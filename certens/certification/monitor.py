@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from certens.certification.watching import Figure, Watch
 from certens.engine.devices import gpu_of
 from certens.engine.engine import Engine
 from certens.errors import InputError
+from certens.maths.noises import Noise
 from certens.maths.threats import Threat
 from certens.settings import MOST_SAMPLES, Settings, check_integer
 
@@ -117,6 +118,7 @@ class Monitor:
         self.inputs, self.labels = self.inputs[:size], labels[:size]
         self._standing = Standing()
         self._allowance()
+        self._check_inputs(noises)
 
     @torch.inference_mode(False)  # gloo's threads cannot write to tensors that were made in inference mode
     def __call__(self) -> dict[str, float]:
@@ -207,6 +209,12 @@ class Monitor:
                 f"The smallest that can is {self._least * count:,}; or use fewer inputs or smaller radii."
             )
         return min(allowance, MOST_SAMPLES + self._pilot)
+
+    def _check_inputs(self, noises: Sequence[Noise]) -> None:
+        """Now, and not after an epoch has been trained."""
+        for x, noise in product(self.inputs, noises):
+            if objection := noise.objection(x.numpy()):
+                raise InputError(f"A validation input {objection}")
 
     def _check_labels(self, classes: int) -> None:
         if self.labels.min() < 0 or self.labels.max() >= classes:

@@ -57,8 +57,8 @@ def with_loss_settled(asked: TrainSettings) -> TrainSettings:
                 "--consistency W is short for --loss consistency --loss-weight W. Give one or the other."
             )
         asked = replace(asked, loss="consistency", loss_weight=asked.consistency)
-    elif asked.loss is None:  # --consistency 0 switches its entropy term off too
-        asked = replace(asked, loss="gaussian", entropy=None if asked.consistency == 0 else asked.entropy)
+    elif asked.loss is None:  # without --consistency its entropy term is off too
+        asked = replace(asked, loss="gaussian", entropy=None)
     loss, chosen = str(asked.loss), dict[str, Any](consistency=None)
     usual = _defaults(loss, asked)
     for name in (*_KEYWORDS, "warm_up"):

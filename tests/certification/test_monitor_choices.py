@@ -82,7 +82,7 @@ def test_a_state_carries_the_best_call_to_a_monitor_of_the_same_settings_only():
 
 
 def test_each_threat_has_its_own_keys():
-    """At the distance 0.2, votes alone give at most 0.2/√12 in ℓ∞ and 0.2 in blue. The gradient gives more."""
+    """At the distance 0.2, votes give at most 0.2/√12 in ℓ∞ and 0.2 in blue. The gradient gives more."""
     blue = Threat("l2", mask=torch.tensor([0, 0, 1]).view(3, 1, 1), name="blue")
     radii = {"l2": [0.1], "linf": [0.06, 0.3], blue: [0.21]}
     found = Monitor(threshold(), with_green(0.3, 0.49, 0.51, 0.7), 0.25, radii=radii, prefix="")()
@@ -152,6 +152,7 @@ def test_a_deviation_for_each_channel_and_a_noise_for_each_member():
         ({"noise": "split", "radii": [2]}, "more than any sample"),
         ({"noise": "uniform", "order": 1}, "Gaussian"),
         ({"noise": "split-exact", "size": 8, "budget": 1000}, "1,760"),
+        ({"noise": "split-exact"}, "8-bit"),
         ({"radii": ["l3=1"]}, "l3"),
         ({"tolerance": 0}, "positive"),
         ({"best_by": "accuracy_at_1"}, "accuracy_at_0.5"),

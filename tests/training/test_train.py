@@ -359,6 +359,7 @@ def test_grey_images_train_from_a_config_file():
         ({"architecture": "wrn-27-10"}, "depth of 10, 16"),
         ({"loss": "trades"}, "Unknown loss"),
         ({"epsilon": 0.5}, "--loss smoothadv"),
+        ({"loss": "gaussian", "entropy": 0.5}, "--loss consistency"),
         ({"loss": "macer", "steps": 2}, "--loss smoothadv or smoothmix"),
         ({"loss": "macer", "consistency": 10}, "one or the other"),
         ({"loss": "consistency", "copies": 1}, "2 or more copies"),
