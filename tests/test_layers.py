@@ -4,8 +4,20 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "certens"
-LAYERS = ["errors", "settings", "maths", "geometry", "console", "storage", "models", "data", "engine"]
-LAYERS += ["losses", "sampling", "certification", "runs", "training", "reports", "api", "cli", "__main__"]
+LAYERS = [
+    "errors",
+    "targets",
+    "settings",
+    "maths",
+    "geometry",
+    "console",
+    "storage",
+    "models",
+    "data",
+    "engine",
+    "losses",
+]
+LAYERS += ["sampling", "certification", "runs", "cluster", "training", "reports", "api", "cli", "__main__"]
 
 
 def test_imports_point_downwards():
