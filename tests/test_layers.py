@@ -15,6 +15,7 @@ LAYERS = [
     "models",
     "data",
     "engine",
+    "losses",
 ]
 LAYERS += ["sampling", "certification", "runs", "cluster", "training", "reports", "api", "cli", "__main__"]
 
