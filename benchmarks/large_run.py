@@ -63,7 +63,7 @@ def make(inputs, voted, done):
     np.savez("data.npz", images=random.random((inputs, 4), np.float32), labels=labels)
     settings = parse(RunSettings, "certify", CERTIFY[1:], "checkpoints")
     run = Certifying(settings, Path(settings.out), progress=False).store
-    classifiers, method = len(run.spec.panel.names), run.spec.method
+    classifiers, method = len(run.spec.voters.names), run.spec.method
 
     def records(summary: Summary, found):
         rest = {"seconds": 150.0, "input": "0" * 16, "forms": ("plain",) * MEMBERS}

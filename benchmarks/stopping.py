@@ -17,8 +17,8 @@ from certens.maths.bounds import bounds
 from certens.maths.certificates import radii
 from certens.maths.deciding import finished
 from certens.maths.noises import Gaussian
-from certens.maths.panel import Panel
 from certens.maths.tally import Summary
+from certens.maths.voters import Voters
 from certens.settings import Settings
 
 # Target radii and tolerance, in units of σ.
@@ -28,7 +28,7 @@ GOALS = [((1, 2, 3), None), ((2,), None), ((1,), None), ((3,), None), ((0,), Non
 def method_of(settings):
     """That of one model under Gaussian noise of deviation 1, and its goals."""
     noises = (Gaussian(1.0),)
-    return choose_method(settings, noises, Panel.of([1.0], None, None), choose_balls(settings, noises, (4,)))
+    return choose_method(settings, noises, Voters.of([1.0], None, None), choose_balls(settings, noises, (4,)))
 
 
 def piloted(votes, n0, rng):

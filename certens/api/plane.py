@@ -14,7 +14,7 @@ from certens.data import to_float
 from certens.errors import InputError
 from certens.geometry import SafeRegion, estimated_region
 from certens.geometry.checks import finite, number
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.reports.sets import orthonormal_plane, plot_answers
 from certens.settings import Sampling, check_integer
 
@@ -74,9 +74,11 @@ def _region(result: Result, row: int) -> SafeRegion | None:
 
 def _answers(result: Result, members: list[Any], x: Any, plane: Floats, steps: Floats, n: int) -> Integers:
     """(second direction, first direction). The places may leave [0, 1], as a perturbation may."""
-    panel, shape = result.solved.method.panel, tuple(np.shape(x))
-    if len(members) != len(panel.members):
-        raise InputError(f"The result is of {len(panel.members)} members, not {len(members)}. Give the same.")
+    voters, shape = result.solved.method.voters, tuple(np.shape(x))
+    if len(members) != len(voters.members):
+        raise InputError(
+            f"The result is of {len(voters.members)} members, not {len(members)}. Give the same."
+        )
     batch = as_batch(x[None], members, warn=False)
     centre, axes = to_float(batch[0]).cpu(), torch.from_numpy(plane.reshape(2, *shape))
     if has_channels_last((1, *shape), members):
@@ -93,9 +95,9 @@ def _answers(result: Result, members: list[Any], x: Any, plane: Floats, steps: F
         n=n,
         alpha=_PICTURE_ALPHA,
         seed=result.seed + 1,
-        weights=panel.weights,
-        consensus=panel.consensus,
-        classifiers=[panel.main],
+        weights=voters.weights,
+        consensus=voters.consensus,
+        classifiers=[voters.main],
     )
     check_predictable(settings)
     return Smoothing(members, batch, settings).answers(read, len(steps) ** 2).reshape(len(steps), -1)

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from certens.api.solved import Solved
 from certens.errors import InputError, counted
+from certens.maths.arrays import Floats, Integers, Labels
 from certens.maths.bounds import Bounds, bounds
 from certens.maths.comparison import diagnoses, radius_comparisons
 from certens.maths.method import Method
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats, Integers
 from certens.maths.proofs import ABSTAIN
-from certens.maths.regimes import Diagnosis, Labels, MemberVotes
+from certens.maths.regimes import Diagnosis, MemberVotes
 from certens.maths.tally import extrapolate, joined
 from certens.maths.threats import Threat
 
@@ -151,15 +151,15 @@ class Result(Certified):
 
     def member_votes(self) -> MemberVotes:
         """What the functions of `certens.geometry` read. Inputs that stopped early are scaled up to `n`."""
-        panel, method = self.solved.method.panel, self.solved.method
-        if not panel.has_every_member:
+        voters, method = self.solved.method.voters, self.solved.method
+        if not voters.has_every_member:
             raise InputError("This result lacks the votes of some members. Certify without classifiers=.")
-        own = slice(len(panel.members))
+        own = slice(len(voters.members))
         counts = self.solved.summary.counts[:, own]
         whole = extrapolate(self.solved.summary, method.n, None).counts[:, own]
         shares = counts / counts.sum(-1, keepdims=True)
         noise = method.sigma, method.alpha, len(method.noises) == 1, method.require_round_gaussian
-        return MemberVotes(shares, whole, panel.weights, self.solved.labels, *noise)
+        return MemberVotes(shares, whole, voters.weights, self.solved.labels, *noise)
 
     def _facts(self) -> list[str]:
         facts = super()._facts()
@@ -175,7 +175,7 @@ class Result(Certified):
 
 
 def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Path | None = None) -> Result:
-    found, method, panel = solved.certificates, solved.method, solved.method.panel
+    found, method, voters = solved.certificates, solved.method, solved.method.voters
     samples, probability, known, diagnosis = _from_the_counts(solved)
     lower = probability if known is None else _probability_lower(known, method)
     under = {k: (noise,) for noise, classifiers in method.groups for k in classifiers}
@@ -205,16 +205,16 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             _implied=radii(k, wanted=False),
             _counts=partial(solved.counts, k),
         )
-        for k, name in enumerate(panel.names)
+        for k, name in enumerate(voters.names)
     }
     return Result(
-        **vars(each[panel.main]),
+        **vars(each[voters.main]),
         classifiers=each,
-        members=[each[name] for name in panel.members] if panel.has_every_member else [],
+        members=[each[name] for name in voters.members] if voters.has_every_member else [],
         regime={name: own.regime for name, own in diagnosis.items()},
         diagnosis=diagnosis,
         radius_comparison=radius_comparisons(found.radius, method),
-        ensembles={name: each[name] for name in panel.ensembles},
+        ensembles={name: each[name] for name in voters.ensembles},
         index=tensor(solved.index),
         seed=seed,
         precision=solved.precision,
@@ -242,7 +242,7 @@ def _from_the_counts(solved: Solved) -> tuple[Integers, Floats, Bounds | None, d
 def _probability_lower(known: Bounds, method: Method) -> Floats:
     lower = 1 - known.miss_probability
     if known.members is not None:
-        from_members = (1 - known.members) @ method.panel.weights
+        from_members = (1 - known.members) @ method.voters.weights
         lower[:, method.mixture] = np.maximum(lower[:, method.mixture], from_members)
     return lower
 

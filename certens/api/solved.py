@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from certens.certification.job import ByIndex, Outcome, labels_of
+from certens.maths.arrays import Integers
 from certens.maths.method import Method
-from certens.maths.normal import Integers
 from certens.maths.proofs import Certificates
 from certens.maths.tally import Summary, joined
 
@@ -90,9 +90,9 @@ class Solved:
 
     def counts(self, classifier: int) -> Integers:
         """(inputs, classes)"""
-        classes = self.votes.shape[1] // len(self.method.panel.names)
+        classes = self.votes.shape[1] // len(self.method.voters.names)
         return np.asarray(self.votes[:, classifier * classes : (classifier + 1) * classes].toarray())
 
     def _unpacked(self, rows: Integers) -> Summary:
-        counts = self.votes[rows].toarray().reshape(len(rows), len(self.method.panel.names), -1)
+        counts = self.votes[rows].toarray().reshape(len(rows), len(self.method.voters.names), -1)
         return replace(self._summary[rows], counts=counts)

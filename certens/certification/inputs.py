@@ -11,7 +11,7 @@ from certens.console import note
 from certens.data import to_float
 from certens.engine.copies import unwrapped
 from certens.errors import InputError
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 from certens.models import Classifier
 
 Models = nn.Module | Sequence[nn.Module]

@@ -16,12 +16,12 @@ from certens.console import note
 from certens.engine.engine import Engine
 from certens.errors import InputError
 from certens.maths import deciding
+from certens.maths.arrays import Integers, Marks
 from certens.maths.certificates import solve
-from certens.maths.normal import Integers
 from certens.maths.proofs import Certificates
 from certens.maths.summarising import Summariser
 from certens.maths.tally import Summary, Tally, means
-from certens.sampling.sampler import Marks, Plan
+from certens.sampling.sampler import Plan
 from certens.settings import Settings
 
 _MOMENT_BYTES = 2**32
@@ -48,7 +48,7 @@ class Job(Smoothing):
         super().__init__(members, examples, settings, engine)
         self.settings = settings
         self.balls = choose_balls(settings, self.noises, self.shape)
-        self.method, self._goals = choose_method(settings, self.noises, self.panel, self.balls)
+        self.method, self._goals = choose_method(settings, self.noises, self.voters, self.balls)
         self._summarise = Summariser(self.balls, self.method, self.shape)
         self._check_second_moments()
 
@@ -123,7 +123,7 @@ class Job(Smoothing):
 
     def _check_second_moments(self) -> None:
         size = len(self._summarise.features or ())
-        most = math.isqrt(_MOMENT_BYTES // (8 * len(self.panel.names)))
+        most = math.isqrt(_MOMENT_BYTES // (8 * len(self.voters.names)))
         if size > most:
             raise InputError(
                 f"Order 2 would keep second moments of {size:,} coordinates for each classifier, "

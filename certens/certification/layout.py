@@ -9,7 +9,7 @@ import numpy as np
 
 from certens.certification.job import Outcome
 from certens.certification.noises import read_deviations
-from certens.maths.regimes import as_floats
+from certens.maths.arrays import as_floats
 from certens.maths.threats import Threat
 
 

@@ -10,9 +10,9 @@ from certens.maths import spending, stopping
 from certens.maths.deciding import Goals
 from certens.maths.method import Method
 from certens.maths.noises import Noise, SplitExact
-from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
-from certens.maths.threats import NORMS, Ball, Subspace, Threat, resolve
+from certens.maths.threats import NORMS, Subspace, Threat, ThreatBall, resolve
+from certens.maths.voters import Voters
 from certens.settings import Settings
 
 
@@ -25,7 +25,9 @@ def choose_order(settings: Settings, noises: Sequence[Noise]) -> int:
     return int(_goal_threats(settings, "l2") != ["l2"])
 
 
-def choose_balls(settings: Settings, noises: Sequence[Noise], shape: tuple[int, ...]) -> dict[Ball, Subspace]:
+def choose_balls(
+    settings: Settings, noises: Sequence[Noise], shape: tuple[int, ...]
+) -> dict[ThreatBall, Subspace]:
     """The threats, then any that only a goal names, and under split-exact `l0`."""
     given = [settings.threats] if isinstance(settings.threats, str | Threat) else list(settings.threats)
     names = {each.full_name if isinstance(each, Threat) else each for each in given}
@@ -41,7 +43,7 @@ def choose_balls(settings: Settings, noises: Sequence[Noise], shape: tuple[int, 
 
 
 def choose_method(
-    settings: Settings, noises: tuple[Noise, ...], panel: Panel, balls: Mapping[Ball, Subspace]
+    settings: Settings, noises: tuple[Noise, ...], voters: Voters, balls: Mapping[ThreatBall, Subspace]
 ) -> tuple[Method, Goals | None]:
     first = noises[0]
     scales = tuple(tuple(noise.scale(*pair) for pair in balls.items()) for noise in noises)
@@ -49,7 +51,7 @@ def choose_method(
         scales = ()
     method = Method(
         noises,
-        panel,
+        voters,
         settings.alpha,
         choose_order(settings, noises),
         settings.estimator,

@@ -186,7 +186,7 @@ class Monitor:
             job = self._job(replace(self._settings, n=self._allowance() - self._pilot))
             job.prepare(len(places))
             self._check_labels(job.classes)
-            names, k = [ball.name for ball in job.method.balls], job.panel.names.index(self._classifier)
+            names, k = [ball.name for ball in job.method.balls], job.voters.names.index(self._classifier)
             balls = [names.index(name) for name in self._watch.threats]
             for outcome in job.outcomes(reader(self.inputs), places, labels=labels):
                 summary, found = outcome.summary, outcome.certificates

@@ -10,9 +10,8 @@ from torch import nn
 from certens.engine.copies import unwrapped
 from certens.errors import InputError, counted
 from certens.maths import noises
+from certens.maths.arrays import Floats, as_floats
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
-from certens.maths.regimes import as_floats
 from certens.models import Classifier
 from certens.settings import Sampling
 

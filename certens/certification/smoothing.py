@@ -20,12 +20,12 @@ from certens.engine.forms import table
 from certens.engine.runner import DRAWS
 from certens.errors import InputError
 from certens.maths import binomial, exact
+from certens.maths.arrays import Integers
 from certens.maths.noises import SplitExact
-from certens.maths.normal import Integers
-from certens.maths.panel import Panel
 from certens.maths.proofs import ABSTAIN
-from certens.maths.regimes import simplex_weights, top_two
+from certens.maths.regimes import top_two
 from certens.maths.tally import Tally
+from certens.maths.voters import Voters, simplex_weights
 from certens.sampling.sampler import Plan, Sampler
 from certens.settings import Sampling
 
@@ -57,7 +57,7 @@ class Smoothing:
         self.seed = secrets.randbits(32) if settings.seed is None else int(settings.seed)
         self.device = choose_device(settings.device, members)
         weights = simplex_weights(settings.weights, len(members)).tolist()
-        self.panel = Panel.of(
+        self.voters = Voters.of(
             weights, settings.consensus, settings.classifiers, one_noise=len(self.noises) == 1
         )
         dtype, precision = _number_format(members, self._examples, settings.precision), settings.precision
@@ -65,11 +65,11 @@ class Smoothing:
         if self._passes:
             self.seed = 0  # nothing is drawn
             precision = _exact_precision(dtype, precision)
-            if "mixture" in self.panel.names:
+            if "mixture" in self.voters.names:
                 exact.whole_weights(weights)
         self._engine = engine or Engine(members)
         self._request = Request(
-            self.panel,
+            self.voters,
             self.noises,
             self.device,
             self.shape,
@@ -118,7 +118,7 @@ class Smoothing:
 
         `withdraw` is as in `Job.certify`.
         """
-        main, alpha = self.panel.names.index(self.panel.main), self._sampling.alpha
+        main, alpha = self.voters.names.index(self.voters.main), self._sampling.alpha
 
         def answer(tallies: list[Tally], forms: tuple[str, ...]) -> None:
             counts = np.stack([tally.counts[main] for tally in tallies])
@@ -200,7 +200,7 @@ class Smoothing:
             def finished(tallies: list[Tally], forms: tuple[str, ...]) -> None:
                 nonlocal done, total
                 keep(
-                    [exact.completed(each, self.panel) for each in tallies] if self._passes else tallies,
+                    [exact.completed(each, self.voters) for each in tallies] if self._passes else tallies,
                     forms,
                 )
                 done += len(tallies)
@@ -209,7 +209,7 @@ class Smoothing:
                 bar.set_postfix_str(f"{done}/{len(indices)} inputs", refresh=False)
 
             try:
-                Sampler(engine, self.panel, plan, finished, bar.update).run(inputs)
+                Sampler(engine, self.voters, plan, finished, bar.update).run(inputs)
             except Caught as caught:
                 return caught.fault
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _ROUNDING = 1e-12  # thirds that add up to the same are a tie
 

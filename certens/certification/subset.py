@@ -13,7 +13,7 @@ from certens.data import to_float
 from certens.data.pairs import Indexed, Pair, pairs, plain_label
 from certens.engine.randomness import own_randomness
 from certens.errors import InputError
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from scipy import special
 from certens import targets
 from certens.errors import InputError
 from certens.maths import spending
+from certens.maths.arrays import Floats
 from certens.maths.method import Method
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
 from certens.maths.threats import Threat, column_name, resolve
 from certens.settings import MOST_SAMPLES
 

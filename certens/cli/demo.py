@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from certens.cli.certify import certify
+from certens.cli import output
 from certens.cli.flags import parse
 from certens.cli.train import train
 from certens.console import note
@@ -35,6 +35,7 @@ SCALE = Scale()
 
 def main(arguments: Sequence[str]) -> None:
     out = _folder(parse(Options, "demo", arguments).out)
+    from certens.runs.runner import certify_run
     from certens.training.shapes import SHAPES, SIDE, save
 
     training, test, run = out / "shapes-train.npz", out / "shapes-test.npz", out / "certified"
@@ -73,13 +74,25 @@ def main(arguments: Sequence[str]) -> None:
         seed=0,
         device="cpu",
     )
-    certify(settings.out, [settings])
-
-    files = [checkpoints[0], "--data", test, "--out", out / "early"]
-    early = ["certify", *files, "--limit", 50, "--radii", 0.25]
+    certify_run(settings)
+    _show(run, out / "figures")
     note("\nTry next:")
-    for command in (["verify", run], ["report", run, "--all"], early, ["train", "--help"]):
+    for command in (["verify", run], ["report", run]):
         note(f"  certens {shlex.join(map(str, command))}")
+
+
+def _show(run: Path, figures: Path) -> None:
+    from certens.reports.plots import classifier_files
+    from certens.reports.reading import read_sources
+    from certens.reports.tables import accuracy_table
+    from certens.reports.view import View
+
+    (source,) = read_sources([str(run)])
+    print(
+        f"\n{accuracy_table([source], View(classifiers=[*source.members, source.main], threats=['l2']))}",
+        end="",
+    )
+    output.save(classifier_files(source), str(figures))
 
 
 def _folder(asked: str | None) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from certens.console import note
+from certens.engine import needs
 from certens.engine.devices import batch_range, is_out_of_memory, power_of_two
 from certens.engine.faults import Fault
 from certens.engine.forms import table
@@ -17,7 +18,7 @@ from certens.engine.race import race
 from certens.engine.runner import Runner
 from certens.errors import InputError
 from certens.maths.noises import Noise
-from certens.maths.panel import Panel
+from certens.maths.voters import Voters
 
 _AUDIT = "in an audit, "
 
@@ -26,7 +27,7 @@ _AUDIT = "in an audit, "
 class Request:
     """All that decides how some models are run, but for their weights and the job's length."""
 
-    panel: Panel
+    voters: Voters
     noises: tuple[Noise, ...]
     device: torch.device
     shape: tuple[int, ...]
@@ -59,7 +60,7 @@ def first_runner(
 
     def at(precision: torch.dtype) -> Runner:
         checkers = [
-            Checker(member, precision, whole_batches=j not in request.panel.run_on_dissent)
+            Checker(member, precision, whole_batches=j not in needs.run_on_dissent(request.voters))
             for j, member in enumerate(members)
         ]
         return refit(Runner(tuple(checkers), {}, batch), request, faults, hint)
@@ -85,7 +86,7 @@ def refit(runner: Runner, request: Request, faults: Sequence[Fault], hint: Hint 
         try:
             entries = {
                 j: runner.entries.get(j) or _first_passing(runner, j, request, faults, hint)
-                for j in (*request.panel.always_run, *request.panel.run_on_dissent)
+                for j in (*needs.always_run(request.voters), *needs.run_on_dissent(request.voters))
             }
             return replace(runner, entries=entries)
         except RuntimeError as error:
@@ -139,7 +140,7 @@ def _candidates(runner: Runner, j: int, request: Request, faults: Sequence[Fault
         forms = [form for form in forms if form.name == "plain" or form.name in last_resort]
     elif request.form is None:
         forms = [form for form in forms if form.races or form.name in last_resort]
-        if request.compile is False or j in request.panel.run_on_dissent:
+        if request.compile is False or j in needs.run_on_dissent(request.voters):
             forms = [form for form in forms if form.name != "compiled"]
         elif request.compile:
             forms.sort(key=lambda form: form.name != "compiled")

@@ -23,7 +23,7 @@ from certens.geometry.sets import (
     digest,
     dot_error,
 )
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _CUBE_AXES = 12  # the corners of a cube are listed up to this many axes
 _FACET_DIMENSIONS = 8  # the facets of a hull grow as points^(dimension / 2)

@@ -13,7 +13,7 @@ from certens.geometry.checks import both_orders, finite, number, unbatched, vect
 from certens.geometry.polar import ROUNDING, Polar, Radius, largest_ball, region_limit
 from certens.geometry.sets import ConvexSet, Polytope, common_dimension
 from certens.geometry.widths import Ruler
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 # (i, j) -> a set that holds every gradient of score i less score j
 Differences = Callable[[int, int], ConvexSet]

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from certens.errors import InputError
-from certens.maths.normal import Floats
-from certens.maths.regimes import as_floats
+from certens.maths.arrays import Floats, as_floats
 
 
 def finite(values: Any, name: str) -> Floats:

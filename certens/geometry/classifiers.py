@@ -10,7 +10,7 @@ from certens.geometry.balls import Ball, Ellipsoid, dual
 from certens.geometry.certificates import HeadDifferences
 from certens.geometry.checks import finite, number
 from certens.geometry.sets import ConvexSet, Polytope
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 
 def linear_sets(head: Any) -> list[Polytope]:

@@ -10,7 +10,8 @@ from certens.geometry.certificates import Certificate, from_gaps
 from certens.geometry.inclusion import covered
 from certens.geometry.polar import ROUNDING
 from certens.geometry.sets import ConvexSet, common_dimension, minkowski_sum
-from certens.maths.regimes import REGIMES, agreement, simplex_weights
+from certens.maths.regimes import REGIMES, agreement
+from certens.maths.voters import simplex_weights
 
 
 def ensemble_certificate(members: Iterable[Certificate], weights: Any = None) -> Certificate:

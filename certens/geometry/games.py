@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.maths.regimes import gaps, member_scores
 
 _BLOCK = 2**19  # numbers in one block of work, which should stay in the cache

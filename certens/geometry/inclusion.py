@@ -13,7 +13,7 @@ from certens.geometry.balls import Ball, dual, norms, unit_ball
 from certens.geometry.polar import Polar
 from certens.geometry.sets import LISTABLE, digest
 from certens.geometry.widths import Ruler
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 Limits = Sequence[Polar]
 

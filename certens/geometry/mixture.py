@@ -13,8 +13,10 @@ import torch
 from certens.errors import InputError
 from certens.geometry.checks import number
 from certens.maths import binomial
-from certens.maths.normal import Floats, quantile
-from certens.maths.regimes import MemberVotes, simplex_weights, votes_of
+from certens.maths.arrays import Floats
+from certens.maths.normal import quantile
+from certens.maths.regimes import MemberVotes, votes_of
+from certens.maths.voters import simplex_weights
 
 Objective = Callable[[Floats], Floats]  # (candidates, members) weights -> (candidates,) values
 LineSearch = Callable[[Floats, Floats], Floats]  # two weights -> the best weights between them

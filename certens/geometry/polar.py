@@ -11,7 +11,7 @@ from certens.errors import InputError
 from certens.geometry.balls import Ball, dual, unit_ball
 from certens.geometry.sets import ConvexSet, Polytope, Sum, dot_error
 from certens.geometry.widths import Ruler
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 ROUNDING = 1e-12  # far above float64's error in a sum where nothing cancels, and far below what is printed
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from certens.errors import InputError
 from certens.geometry.checks import both_orders, finite
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.maths.regimes import TIE, agreement, gaps, member_scores
 
 Flags = NDArray[np.bool_]

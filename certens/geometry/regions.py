@@ -8,10 +8,11 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.geometry.checks import finite, number, unbatched, vectors
+from certens.maths.arrays import Floats
 from certens.maths.gaussian import first_order
 from certens.maths.gaussian.dual import MAX_DISTANCE
 from certens.maths.noises import Gaussian
-from certens.maths.normal import Floats, largest_gradient
+from certens.maths.normal import largest_gradient
 
 _ROUNDING = 1e-6  # relative: room for a gradient that was computed in float32
 _LONGEST = 0.9999  # of the largest gradient. Closer to it, rounding would decide how far the region goes

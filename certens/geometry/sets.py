@@ -11,7 +11,7 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.geometry.checks import finite, unbatched, vectors
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 LISTABLE = 2**22  # the most numbers in a list of corners that we make ourselves
 EPSILON = float(np.finfo(np.float64).eps)

@@ -12,7 +12,7 @@ import numpy as np
 
 from certens.geometry.balls import Ball, conjugate, norms
 from certens.geometry.sets import EPSILON, LISTABLE, ConvexSet, Hull, Polytope, Sum, dot_error, pairwise_sums
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _PAIR_WORK = 2**27  # pairs of corners times the cost of one, in additions
 _HULL_CASES = 256

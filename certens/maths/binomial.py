@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 # Above the usual error of the inverse beta function, and far below anything that is printed.
 _ROUNDING = 1e-12

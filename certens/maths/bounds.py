@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from certens.maths import binomial
+from certens.maths.arrays import Floats, Integers
 from certens.maths.gaussian import curvature, estimators
 from certens.maths.method import Method
-from certens.maths.normal import Floats, Integers, largest_gradient
+from certens.maths.normal import largest_gradient
 from certens.maths.spending import Spending, divide
 from certens.maths.tally import ESTIMATORS, Summary, centre
 

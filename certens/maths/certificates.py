@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certens.maths import binomial, exact, mixture
+from certens.maths.arrays import Floats
 from certens.maths.bounds import Bounds, bounds
 from certens.maths.gaussian import distances
 from certens.maths.method import Method
-from certens.maths.normal import Floats
 from certens.maths.proofs import ABSTAIN, Certificates, Marches
 from certens.maths.tally import Summary
 from certens.maths.threats import with_those_implied

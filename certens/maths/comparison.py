@@ -5,40 +5,40 @@ from functools import partial
 
 import numpy as np
 
+from certens.maths.arrays import Floats, Labels
 from certens.maths.method import Method
-from certens.maths.normal import Floats
-from certens.maths.regimes import Diagnosis, Judge, Labels, by_gaps, compare, diagnose
+from certens.maths.regimes import Diagnosis, Judge, by_gaps, compare, diagnose
 from certens.maths.set_regimes import by_sets, shapes_of
 from certens.maths.tally import Summary
 
 
 def diagnoses(summary: Summary, method: Method) -> dict[str, Diagnosis]:
     """The regime of each ensemble. Its intervals spend an α of their own, as large as a certificate's."""
-    panel = method.panel
-    if not (panel.has_every_member and panel.ensembles):
+    voters = method.voters
+    if not (voters.has_every_member and voters.ensembles):
         return {}
-    members = summary.counts[:, : len(panel.members)]
-    ensembles = {name: summary.counts[:, panel.names.index(name)] for name in panel.ensembles}
+    members = summary.counts[:, : len(voters.members)]
+    ensembles = {name: summary.counts[:, voters.names.index(name)] for name in voters.ensembles}
     if method.is_exact:  # nothing is estimated
-        found = diagnose(members, ensembles, panel.weights, np.full(len(members), method.alpha))
+        found = diagnose(members, ensembles, voters.weights, np.full(len(members), method.alpha))
         return {name: replace(own, confirmed=np.ones(len(members), bool)) for name, own in found.items()}
     judge: Judge = by_gaps
     if len(method.noises) > 1:
-        judge = partial(by_sets, shapes_of(method.noises, panel.weights, method.balls[0].dimension))
+        judge = partial(by_sets, shapes_of(method.noises, voters.weights, method.balls[0].dimension))
     alpha = method.alpha * method.schedule.share(summary.samples)
-    return diagnose(members, ensembles, panel.weights, alpha, judge)
+    return diagnose(members, ensembles, voters.weights, alpha, judge)
 
 
 def radius_comparisons(radius: Floats, method: Method) -> dict[str, dict[str, Labels]]:
     """Each ensemble's radius against its members', whichever classes they predict."""
-    panel, names = method.panel, ("larger", "between", "smaller")
-    members = radius[:, : len(panel.members)]
+    voters, names = method.voters, ("larger", "between", "smaller")
+    members = radius[:, : len(voters.members)]
     ties = 1e-4 * method.noise_units.max(0)  # closer than this, the solver's own tolerance would decide
     return {
         name: {
-            ball.name: compare(radius[:, panel.names.index(name), i], members[..., i], names, ties[i])
+            ball.name: compare(radius[:, voters.names.index(name), i], members[..., i], names, ties[i])
             for i, ball in enumerate(method.balls)
             if ball.wanted
         }
-        for name in (panel.ensembles if panel.has_every_member else ())
+        for name in (voters.ensembles if voters.has_every_member else ())
     }

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from certens.maths.arrays import Floats, Marks
 from certens.maths.bounds import Bounds, bounds
 from certens.maths.certificates import radii
 from certens.maths.forecast import hoped_for
 from certens.maths.method import Method
-from certens.maths.normal import Floats
 from certens.maths.stopping import SPARE
 from certens.maths.tally import Summary
-
-Marks = NDArray[np.bool_]
 
 # The chance, at one look, of underrating the radius at n. For a target it rises to this at the last look, or
 # at _LARGE_SAMPLE if that is later: a small sample leaves more inputs in doubt, and less to save on them.

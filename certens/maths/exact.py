@@ -12,13 +12,13 @@ from fractions import Fraction
 import numpy as np
 
 from certens.errors import InputError
+from certens.maths.arrays import Floats, Integers
 from certens.maths.method import Method
 from certens.maths.noises import LEVELS
-from certens.maths.normal import Floats, Integers
-from certens.maths.panel import Panel
 from certens.maths.proofs import Certificates
 from certens.maths.tally import Summary, Tally
-from certens.maths.threats import Ball
+from certens.maths.threats import ThreatBall
+from certens.maths.voters import Voters
 
 _LARGEST_WEIGHT = 1000
 
@@ -36,11 +36,11 @@ def whole_weights(weights: Sequence[float]) -> Integers:
     return whole
 
 
-def completed(tally: Tally, panel: Panel) -> Tally:
+def completed(tally: Tally, voters: Voters) -> Tally:
     """With no pilot and no draws: the mixture has all its members' votes, and the lowest top class wins."""
     counts = tally.counts.copy()
     if tally.member_counts is not None:
-        counts[panel.names.index("mixture")] = whole_weights(panel.weights) @ tally.member_counts
+        counts[voters.names.index("mixture")] = whole_weights(voters.weights) @ tally.member_counts
     rate = counts.max(-1) / counts.sum(-1)
     return replace(tally, counts=counts, top=counts.argmax(-1), pilot_rate=rate, member_counts=None)
 
@@ -70,7 +70,7 @@ def _wins_a_tie(classes: Integers, top: Integers) -> Integers:
     return (classes < top).astype(np.int64)
 
 
-def _radius(levels: Integers, ball: Ball, scale: float, caps: Floats) -> Floats:
+def _radius(levels: Integers, ball: ThreatBall, scale: float, caps: Floats) -> Floats:
     if ball.norm == "l0":
         needed = (caps * LEVELS).round().cumsum(-1)
         return np.minimum((needed[:, None] <= levels[..., None]).sum(-1), ball.dimension).astype(np.float64)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from certens.maths import binomial
+from certens.maths.arrays import Floats, Integers
 from certens.maths.bounds import Bounds, Evidence, bounds_from
 from certens.maths.method import Method
-from certens.maths.normal import Floats, Integers, largest_gradient, quantile
+from certens.maths.normal import largest_gradient, quantile
 from certens.maths.spending import divide
 from certens.maths.tally import Summary
 

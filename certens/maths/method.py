@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from certens.errors import InputError
+from certens.maths.arrays import Floats
 from certens.maths.noises import Gaussian, Noise
-from certens.maths.normal import Floats
-from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
-from certens.maths.threats import NORMS, Ball
+from certens.maths.threats import NORMS, ThreatBall
+from certens.maths.voters import Voters
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,14 @@ class Method:
     """The first balls are the full norms, in the order of `NORMS`."""
 
     noises: tuple[Noise, ...]  # one for all members, or one for each
-    panel: Panel
+    voters: Voters
     alpha: float
     order: int
     estimator: str
     two_sided: bool
     shares: str  # of α: "pilot" or "fixed", as `spending` says
     schedule: Schedule
-    balls: tuple[Ball, ...]
+    balls: tuple[ThreatBall, ...]
     scales: tuple[tuple[float, ...], ...] = ()  # `Noise.scale` by noise and ball, unless it is the ball's own
 
     def __post_init__(self) -> None:
@@ -66,10 +66,10 @@ class Method:
     @property
     def groups(self) -> list[tuple[Noise, list[int]]]:
         """Each noise, and the classifiers under it. A mixture of different noises is under none."""
-        names = self.panel.names
+        names = self.voters.names
         if len(self.noises) == 1:
             return [(self.noises[0], list(range(len(names))))]
-        pairs = zip(self.noises, self.panel.members, strict=True)
+        pairs = zip(self.noises, self.voters.members, strict=True)
         return [(noise, [names.index(name)] if name in names else []) for noise, name in pairs]
 
     @cached_property
@@ -81,7 +81,7 @@ class Method:
     @cached_property
     def units(self) -> Floats:
         """The same for each classifier. Those of a mixture of different noises are only a guide."""
-        units = np.tile(self.noise_units.mean(0), (len(self.panel.names), 1))
+        units = np.tile(self.noise_units.mean(0), (len(self.voters.names), 1))
         for own, (_, classifiers) in zip(self.noise_units, self.groups, strict=True):
             units[classifiers] = own
         return units
@@ -89,10 +89,10 @@ class Method:
     @property
     def mixture(self) -> int | None:
         """The mixture's place among the classifiers, if its members' own bounds certify it."""
-        if "mixture" not in self.panel.names or self.is_exact:
+        if "mixture" not in self.voters.names or self.is_exact:
             return None
         gains = len(self.noises) > 1 or (self.shares == "pilot" and not self.noises[0].is_linear)
-        return self.panel.names.index("mixture") if gains else None
+        return self.voters.names.index("mixture") if gains else None
 
     @property
     def caps_needed(self) -> int:

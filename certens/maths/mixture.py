@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from certens.maths.arrays import Floats
 from certens.maths.method import Method
-from certens.maths.normal import Floats
 
 _FARTHEST = 40  # a distance at which every noise keeps nothing
 _MARGIN = 1e-12
@@ -14,7 +14,7 @@ def radii(miss_probabilities: Floats, method: Method) -> Floats:
 
     The safe set need not be convex, so each member is taken at its own worst point of the ball.
     """
-    members = len(method.panel.weights)
+    members = len(method.voters.weights)
     noises = method.noises * (members // len(method.noises))
     units = np.broadcast_to(method.noise_units, (members, len(method.balls)))
     safe = np.zeros((len(miss_probabilities), len(method.balls)))
@@ -23,7 +23,7 @@ def radii(miss_probabilities: Floats, method: Method) -> Floats:
         middle = (safe + unsafe) / 2
         kept = sum(
             weight * noise.kept(miss_probabilities[:, [j]], middle / units[j])
-            for j, (weight, noise) in enumerate(zip(method.panel.weights, noises, strict=True))
+            for j, (weight, noise) in enumerate(zip(method.voters.weights, noises, strict=True))
         )
         holds = kept > 0.5 + _MARGIN
         safe, unsafe = np.where(holds, middle, safe), np.where(holds, unsafe, middle)

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from certens.errors import InputError
-from certens.maths.normal import Floats, cdf, quantile, zeroth_order
-from certens.maths.threats import Ball, Subspace
+from certens.maths.arrays import Floats
+from certens.maths.normal import cdf, quantile, zeroth_order
+from certens.maths.threats import Subspace, ThreatBall
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -83,7 +84,7 @@ class Noise(ABC):
         return space
 
     @abstractmethod
-    def scale(self, ball: Ball, space: Subspace) -> float:
+    def scale(self, ball: ThreatBall, space: Subspace) -> float:
         """The radius of a ball of this threat that lies within the distance 1."""
 
     @abstractmethod
@@ -134,7 +135,7 @@ class Gaussian(Noise):
         basis = rows / np.linalg.norm(rows) if space.ray else np.linalg.qr(rows.T)[0].T
         return replace(space, basis=basis)
 
-    def scale(self, ball: Ball, space: Subspace) -> float:
+    def scale(self, ball: ThreatBall, space: Subspace) -> float:
         if not self.constants:
             return ball.scale
         shrink = self.sigma / np.array(self.constants)
@@ -170,7 +171,7 @@ class Uniform(Noise):
     def apply(self, clean: "Tensor", draws: "Tensor", constants: "Tensor | None") -> "Tensor":
         return clean.add(draws - 0.5, alpha=WIDTH * self.sigma)
 
-    def scale(self, ball: Ball, space: Subspace) -> float:
+    def scale(self, ball: ThreatBall, space: Subspace) -> float:
         if space.basis is not None and space.ray:
             return 1 / float(np.abs(space.basis).sum())
         if space.basis is not None:

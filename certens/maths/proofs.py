@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 
 ABSTAIN = -1
 

@@ -11,14 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from certens.errors import InputError
 from certens.maths import binomial
-from certens.maths.normal import Floats, Integers
-
-Labels = NDArray[np.str_]
+from certens.maths.arrays import Floats, Integers, Labels, as_floats
+from certens.maths.voters import simplex_weights
 
 REGIMES = ("improvement", "inconclusive", "reduction")
 AGREEMENTS = ("same_top_two", "same_top", "neither")
 TIE = 1e-12  # six unanimous members sum to 0.9999999999999999
-_SIMPLEX_TOLERANCE = 1e-5  # room for weights that were made in float32
 
 
 @dataclass(frozen=True)
@@ -65,25 +63,6 @@ def votes_of(source: Any) -> MemberVotes | None:
     if isinstance(source, str | PathLike):
         raise InputError(f"Open the run first, with certens.load_run({str(source)!r}).")
     return source.member_votes() if hasattr(source, "member_votes") else None
-
-
-def as_floats(values: Any) -> Floats:
-    """A float64 array from a list, an array or a tensor on any device."""
-    if hasattr(values, "detach"):  # a tensor, which is told without the seconds that importing torch takes
-        values = values.detach().cpu().double().numpy()
-    return np.asarray(values, dtype=np.float64)
-
-
-def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
-    """Checked weights, one for each member; uniform when none are given."""
-    if weights is None:
-        return np.full(members, 1 / members)
-    given = as_floats(weights)
-    if given.shape != (members,):
-        raise InputError(f"Give one weight for each member: that is {members}, not {given.size}.")
-    if not (np.all(given >= 0) and abs(given.sum() - 1) <= _SIMPLEX_TOLERANCE):
-        raise InputError(f"The weights must be non-negative and add up to 1, but are {given.tolist()}.")
-    return given / given.sum()
 
 
 def member_scores(probabilities: Any, *, any_noise: bool = False) -> Floats:

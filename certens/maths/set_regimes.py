@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from certens.maths.arrays import Floats, Labels
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
-from certens.maths.regimes import REGIMES, Gaps, Labels
+from certens.maths.regimes import REGIMES, Gaps
 from certens.maths.shapes import Bracket, Shapes
 
 SET_REGIMES = (*REGIMES, "incomparable", "undecided")

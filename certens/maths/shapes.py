@@ -11,8 +11,8 @@ from itertools import combinations
 
 import numpy as np
 
+from certens.maths.arrays import Floats, Integers
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats, Integers
 
 Bracket = tuple[Floats, Floats]  # lower and upper bounds, one for each input
 

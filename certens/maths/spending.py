@@ -9,8 +9,8 @@ import numpy as np
 
 from certens.errors import InputError
 from certens.maths import binomial
+from certens.maths.arrays import Floats, Integers
 from certens.maths.method import Method
-from certens.maths.normal import Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def divide(method: Method, pilot_rate: Floats, samples: Integers, classes: int) 
     rival, moments = _shares(method, unanimous, classes)
     # ‖m‖₂ from above, from below if that is used, and the balls' own.
     count = 1 + bool(method.directed) + len(method.directed) + len(method.curved)
-    each_member = whole * members / len(method.panel.members)
+    each_member = whole * members / len(method.voters.members)
     return Spending(samples, own * (1 - rival - moments), own * rival, own * moments / count, each_member)
 
 

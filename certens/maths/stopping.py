@@ -18,7 +18,7 @@ from scipy import special
 
 from certens.errors import InputError
 from certens.maths import binomial, normal
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _MOST_LOOKS = 24
 _FIRST_LOOK = 32

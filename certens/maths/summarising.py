@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from certens.maths.arrays import Floats, Integers
 from certens.maths.method import Method
 from certens.maths.noises import largest_caps
-from certens.maths.normal import Floats, Integers
 from certens.maths.tally import ESTIMATORS, STATISTICS, Features, Summary, Tally, means
-from certens.maths.threats import Ball, Subspace
+from certens.maths.threats import Subspace, ThreatBall
 
 
 class Summariser:
-    def __init__(self, balls: Mapping[Ball, Subspace], method: Method, shape: tuple[int, ...]) -> None:
+    def __init__(self, balls: Mapping[ThreatBall, Subspace], method: Method, shape: tuple[int, ...]) -> None:
         self._method, self._spaces = method, list(balls.values())
         self._groups = []  # classifiers, and each ball's subspace as their noise sees it
         for noise, classifiers in method.groups:

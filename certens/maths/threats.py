@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from certens.errors import InputError
-from certens.maths.normal import Floats, Integers
-from certens.maths.regimes import as_floats
+from certens.maths.arrays import Floats, Integers, as_floats
 
 NORMS = ("l2", "l1", "linf")
 _INVERSE_EXPONENT = {"l1": 1.0, "l2": 0.5, "linf": 0.0}
@@ -80,7 +79,7 @@ WHOLE = Subspace()
 
 
 @dataclass(frozen=True)
-class Ball:
+class ThreatBall:
     """All that the solvers need to know of a threat."""
 
     name: str
@@ -102,7 +101,7 @@ class Ball:
         return self.wanted and (self.norm == "l1" or is_round_subspace)
 
 
-def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[Ball, Subspace]:
+def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[ThreatBall, Subspace]:
     """The three full norms, in the order of `NORMS`, and then the threats on subspaces."""
     wanted: dict[str, tuple[str, Subspace]] = {}
     given = [threats] if isinstance(threats, str | Threat) else threats
@@ -121,11 +120,11 @@ def resolve(threats: Sequence[str | Threat], shape: tuple[int, ...]) -> dict[Bal
     for name, (norm, subspace) in every.items():
         inside = tuple(j for j, (_, other) in enumerate(every.values()) if subspace.lies_in(other))
         dimension = len(subspace.project(np.zeros(math.prod(shape))))
-        balls[Ball(name, norm, dimension, inside, name in wanted, subspace.ray)] = subspace
+        balls[ThreatBall(name, norm, dimension, inside, name in wanted, subspace.ray)] = subspace
     return balls
 
 
-def containment(balls: Sequence[Ball]) -> Floats:
+def containment(balls: Sequence[ThreatBall]) -> Floats:
     """Entry (i, j): the radius of a ball i that fits inside the unit ball j; 0 if none is known to."""
     factors = np.zeros((len(balls), len(balls)))
     for i, ball in enumerate(balls):
@@ -137,7 +136,7 @@ def containment(balls: Sequence[Ball]) -> Floats:
     return factors
 
 
-def with_those_implied(radius: Floats, balls: Sequence[Ball]) -> Floats:
+def with_those_implied(radius: Floats, balls: Sequence[ThreatBall]) -> Floats:
     """Each ball's radius on the last axis, or a larger one if that fits inside another's."""
     factors = containment(balls)
     inside = [list(ball.inside) for ball in balls]

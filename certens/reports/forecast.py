@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 from certens.reports import scales
 from certens.reports.formats import aligned
 from certens.reports.measures import floor_text, radius_decimals
@@ -16,7 +16,7 @@ def forecast(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> str
     if any(noise.norm != "l2" for noise in method.noises):
         zeroth += f" ({method.noises[0].norm})"
     rows = [["classifier", "threat", *(f"if n={n:,}" for n in sizes)]]
-    for k, name in enumerate(spec.panel.names):
+    for k, name in enumerate(spec.voters.names):
         own = scales.scales(method, k)
         shown = [(i + 1, ball.name, own[i]) for i, ball in enumerate(method.balls) if ball.wanted]
         if len(scales.noises_of(method, k)) == 1:  # a mixture of different noises has no other certificate

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 from certens.reports import scales
 from certens.reports.drawing import DASHED, add_legend, as_files, corners, finish_curves, make_panels
 from certens.reports.measures import certified_accuracy
@@ -22,9 +22,9 @@ def forecast_files(spec: RunSpecification, sizes: Sequence[int], radii: Floats) 
 
 
 def _figures(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> Iterator[tuple[str, Figure]]:
-    method, main = spec.method, spec.panel.main
+    method, main = spec.method, spec.voters.main
     balls = {place: ball for place, ball in enumerate(method.balls, 1) if ball.wanted}
-    classifier = spec.panel.names.index(main)
+    classifier = spec.voters.names.index(main)
     factors = scales.from_zeroth(method, classifier)
     figure, panels = make_panels(len(balls))
     colours = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(sizes)))

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 from certens.maths.regimes import TIE, gaps
 from certens.reports.drawing import COLOURS, GREY, add_legend, line_style
 from certens.reports.ensembles import WORDS, outcomes, regimes_of

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certens.errors import InputError
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _LARGEST_FILE = 2**28  # bytes; twice what 50,000 inputs of 20 classifiers take
 _MOST_CLASSIFIERS = 1000

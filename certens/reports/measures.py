@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from certens.maths import binomial
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.reports.sources import Curve
 
 ACCURACY, AVERAGE_RADIUS = "certified accuracy", "average radius"

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from certens.errors import InputError
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.reports.ensembles import why
 from certens.reports.formats import Row, Sheet
 from certens.reports.labels import Labels, listed

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy import special
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 from certens.reports import gap_plots
 from certens.reports.drawing import (
     COLOURS,
@@ -38,6 +38,11 @@ def plot_files(sources: Sequence[Source], view: View) -> dict[str, bytes]:
 def envelope_files(sources: Sequence[Source]) -> dict[str, bytes]:
     """That figure alone, or nothing if no two of the sources compete."""
     return as_files(_envelope(_names([_as_chosen(source, View()) for source in sources])))
+
+
+def classifier_files(source: Source) -> dict[str, bytes]:
+    """The figure of one run's members beside its ensembles."""
+    return as_files([("classifiers", _classifiers(source, f"{len(source)} inputs"))])
 
 
 def _figures(sources: Sequence[Source], view: View) -> Iterator[tuple[str, Figure]]:
@@ -135,7 +140,7 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
 
 
 def _threats(sources: Sequence[Source]) -> list[str]:
-    """One for each panel. A noise for ℓ1 puts that norm first."""
+    """One for each voters. A noise for ℓ1 puts that norm first."""
     ordered = sorted(sources, key=lambda source: not source.has_l1_noise)
     return list(dict.fromkeys(curve.threat for source in ordered for curve in source.curves))
 
@@ -151,7 +156,7 @@ def _top_probability(source: Source) -> Floats | None:
 
 
 def _accuracy(names: Mapping[Source, str]) -> Figure:
-    """A panel for each threat, and a colour for each source's main classifier."""
+    """A voters for each threat, and a colour for each source's main classifier."""
     threats = _threats(list(names))
     figure, panels = make_panels(len(threats))
     legend, compared = [], False

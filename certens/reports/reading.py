@@ -9,7 +9,7 @@ from pathlib import Path
 
 from certens import targets
 from certens.errors import InputError
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 from certens.reports.logs import read_log
 from certens.reports.sources import (
     About,
@@ -110,7 +110,7 @@ def _read_sweep(path: Path, folders: list[Path], name: str, member_names: Sequen
 def _read_run(folder: Path, name: str, member_names: Sequence[str]) -> Source:
     run = Run.with_records(folder)
     spec, settings = run.spec, run.spec.settings
-    if len(member_names) != len(spec.panel.members):
+    if len(member_names) != len(spec.voters.members):
         member_names = stored_names.read(folder)
     about = About(spec.method, str(settings.precision), spec.decided_radii, member_names)
     source = from_tables(name, read(run), about)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from certens.maths.arrays import Floats
 from certens.maths.method import Method
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
 from certens.maths.threats import NORMS, with_those_implied
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from certens.errors import InputError
 from certens.geometry import Certificate, ConvexSet, SafeRegion
 from certens.geometry.checks import finite, number
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from certens.maths.arrays import Floats, Integers
 from certens.maths.method import Method
 from certens.maths.noises import Gaussian, Noise
-from certens.maths.normal import Floats, Integers
 from certens.maths.threats import column_name
 from certens.reports import scales
 from certens.runs.coverage import Coverage
@@ -131,19 +131,19 @@ class Source:
 
 def from_tables(name: str, tables: Tables, about: About) -> Source:
     """A certification's tables. Its curves are for the threats that it asked for."""
-    method, panel = about.method, about.method.panel
-    check_names(about.member_names, len(panel.members))
-    renamed = dict(zip(panel.members, about.member_names or panel.members, strict=True))
+    method, voters = about.method, about.method.voters
+    check_names(about.member_names, len(voters.members))
+    renamed = dict(zip(voters.members, about.member_names or voters.members, strict=True))
     stored = split(tables.certificates, "classifier")
     rows = {renamed.get(key, key): own for key, own in stored.items()}
-    places = {renamed.get(key, key): panel.names.index(key) for key in stored}
+    places = {renamed.get(key, key): voters.names.index(key) for key in stored}
     curves = [curve for shown, k in places.items() for curve in _curves(shown, k, rows[shown], about)]
     wanted = [ball.name for ball in method.balls if ball.wanted]
     source = Source(
         name,
         rows,
         [curve for curve in curves if curve.threat in wanted],
-        renamed.get(panel.main, panel.main),
+        renamed.get(voters.main, voters.main),
         method.sigma,
         {shown: scales.noises_of(method, k) for shown, k in places.items()},
         method.order,
@@ -249,7 +249,7 @@ def contests(sources: Sequence[Source]) -> list[list[Source]]:
 
 
 def _settings(about: About) -> dict[str, str]:
-    method, panel = about.method, about.method.panel
+    method, voters = about.method, about.method.voters
     settings = {
         "n": ALL_PASSES if method.is_exact else f"{method.n:,}",
         "order": str(method.order),
@@ -261,10 +261,10 @@ def _settings(about: About) -> dict[str, str]:
         settings["deviations' checksum"] = f"{zlib.crc32(np.array(uneven).tobytes()):08x}"
     if method.order:
         settings["estimator"] = method.estimator
-    if panel.ensembles:
-        settings["members"] = str(len(panel.members))
-        is_even = len(set(panel.weights)) == 1
-        settings["weights"] = "equal" if is_even else " ".join(f"{weight:.3g}" for weight in panel.weights)
-    if panel.consensus:
-        settings["consensus"] = str(panel.consensus)
+    if voters.ensembles:
+        settings["members"] = str(len(voters.members))
+        is_even = len(set(voters.weights)) == 1
+        settings["weights"] = "equal" if is_even else " ".join(f"{weight:.3g}" for weight in voters.weights)
+    if voters.consensus:
+        settings["consensus"] = str(voters.consensus)
     return settings

@@ -34,6 +34,12 @@ def report(sources: Sequence[Source], view: View, format: str = "markdown") -> s
     return render(sheets, notes(sources, view))
 
 
+def accuracy_table(sources: Sequence[Source], view: View) -> str:
+    """The short table alone, with no comparison and no notes."""
+    render, _ = FORMATS["markdown"]
+    return render(accuracy.short_sheets(Labels(sources, short=True), scales_of(sources, view), view), [])
+
+
 def notes(sources: Sequence[Source], view: View) -> list[str]:
     """Whatever keeps the figures from being compared at face value."""
     left_out = [f"{each.name} has none of these threats." for each in sources if not view.curves_of(each)]

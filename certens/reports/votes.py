@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from certens.maths.normal import Floats, Integers
+from certens.maths.arrays import Floats, Integers
 from certens.maths.regimes import gaps
 from certens.reports.sources import Source
 
@@ -31,12 +31,12 @@ def shares_at(source: Source, index: int) -> dict[str, Floats]:
 def _shares(source: Source, skip: Container[int] = ()) -> Iterator[tuple[Integers, Floats]]:
     """Inputs and their (inputs, classifiers, classes) shares. The mixture's are its members' mean."""
     assert source.run
-    panel = source.run.spec.panel
+    voters = source.run.spec.voters
     for part in source.run.records(skip, proofs=False):
         summary = part.summary[np.flatnonzero(np.isin(part.summary.index, source.index))]  # a run may grow
         shares = summary.counts / summary.samples[..., None]
-        if "mixture" in panel.names:
-            shares[:, panel.names.index("mixture")] = (
-                np.asarray(panel.weights) @ shares[:, : len(panel.members)]
+        if "mixture" in voters.names:
+            shares[:, voters.names.index("mixture")] = (
+                np.asarray(voters.weights) @ shares[:, : len(voters.members)]
             )
         yield summary.index, shares

@@ -15,7 +15,7 @@ from torch import Tensor
 from certens.certification.smoothing import Fault, Smoothing
 from certens.console import note
 from certens.errors import InputError
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 from certens.runs import identity
 from certens.runs.lines import Head
 from certens.runs.loading import Loaded, load

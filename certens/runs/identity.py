@@ -47,8 +47,8 @@ def settled(job: Smoothing, loaded: Loaded, settings: S) -> S:
         "normalize": [_normalization(member) for member in members],
         "data": loaded.dataset.fingerprint(),
         **_noise_settings(job.noises),
-        "weights": job.panel.weights,
-        "classifiers": job.panel.names,
+        "weights": job.voters.weights,
+        "classifiers": job.voters.names,
         "device": job.device.type,
     }
     if isinstance(job, Job):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.normal import Floats
+from certens.maths.arrays import Floats
 
 _LEADERS = 8
 _ROUNDING = 1e-3  # of a difference between scores: far above float32's, whatever the order of its sums

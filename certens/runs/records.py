@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 from certens.maths.proofs import Certificates, March
 from certens.maths.tally import ESTIMATORS, STATISTICS, Summary
 from certens.runs.lines import Head
@@ -85,7 +85,7 @@ def decode(lines: Sequence[tuple[Head, bytes]], spec: RunSpecification, *, proof
         return np.array([getattr(record, name) for record in parsed], dtype).reshape(len(parsed), *shape)
 
     method = spec.method
-    classifiers, balls = len(spec.panel.names), len(spec.balls)
+    classifiers, balls = len(spec.voters.names), len(spec.balls)
     witnesses = np.full((len(parsed), classifiers, balls, 6), np.nan)
     marches = {}
     gradient = curvature = member_misses = caps = None
@@ -104,7 +104,7 @@ def decode(lines: Sequence[tuple[Head, bytes]], spec: RunSpecification, *, proof
         if method.curved:
             curvature = column("curvature", classifiers, balls, 2)
         if method.mixture is not None:
-            member_misses = column("member_misses", len(spec.panel.members), dtype=np.int64)
+            member_misses = column("member_misses", len(spec.voters.members), dtype=np.int64)
         if method.caps_needed:
             caps = column("caps", balls, method.caps_needed)
     summary = Summary(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from certens.errors import InputError
+from certens.maths.arrays import Floats, Integers
 from certens.maths.certificates import solve
-from certens.maths.normal import Floats, Integers
 from certens.maths.spending import check_can_certify
 from certens.maths.stopping import Schedule
 from certens.maths.tally import extrapolate
@@ -92,15 +92,15 @@ def hits_and_misses(run: Run) -> Integers:
 
     Inputs that stopped early are scaled up to the whole sample.
     """
-    n, panel = run.spec.method.n, run.spec.panel
-    if len(panel.members) < 2 or not panel.has_every_member:
+    n, voters = run.spec.method.n, run.spec.voters
+    if len(voters.members) < 2 or not voters.has_every_member:
         raise InputError(
             f"The run in {run.folder} lacks the votes of two or more members, each by itself. "
             "Certify several checkpoints, without --classifiers."
         )
     parts = []
     for part in run.records(proofs=False):
-        votes = extrapolate(part.summary, n, None).counts[:, : len(panel.members)]
+        votes = extrapolate(part.summary, n, None).counts[:, : len(voters.members)]
         parts.append(votes[np.arange(len(votes)), :, part.label])
     hits = np.concatenate(parts)
     return np.stack([hits, n - hits], -1)

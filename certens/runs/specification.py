@@ -9,9 +9,9 @@ from certens import targets
 from certens.maths import spending
 from certens.maths.method import Method
 from certens.maths.noises import Noise, named
-from certens.maths.panel import Panel
 from certens.maths.stopping import Schedule
-from certens.maths.threats import Ball
+from certens.maths.threats import ThreatBall
+from certens.maths.voters import Voters
 from certens.runs.probe import Margins
 from certens.runs.settings import PredictSettings, RunSettings, SharedSettings
 from certens.storage.specification import check_same
@@ -70,7 +70,7 @@ class Specification:
         for name in ("seed", "precision", "device"):
             if getattr(self.settings, name) is None:
                 raise ValueError(f"the settings lack {name}")
-        _ = self.panel, self.noises  # so that a damaged file fails here, and not later
+        _ = self.voters, self.noises  # so that a damaged file fails here, and not later
 
     @cached_property
     def noises(self) -> tuple[Noise, ...]:
@@ -85,8 +85,8 @@ class Specification:
         return tuple(found)
 
     @cached_property
-    def panel(self) -> Panel:
-        return Panel.of(self.settings.weights or (), self.settings.consensus, self.settings.classifiers)
+    def voters(self) -> Voters:
+        return Voters.of(self.settings.weights or (), self.settings.consensus, self.settings.classifiers)
 
     def check_same(self, given: Self, place: object) -> None:
         """Other settings are named first, as they change much of the rest."""
@@ -112,7 +112,7 @@ class RunSpecification(Specification):
 
     settings: RunSettings
     subspaces: str  # a hash of the masks, bases and directions
-    balls: tuple[Ball, ...]
+    balls: tuple[ThreatBall, ...]
     scales: tuple[tuple[float, ...], ...] = ()
     schedule: Schedule = field(metadata={"called": "looks in its schedule"})
     stopped_for: SolveSettings | None = None  # if the inputs stopped early, and for other settings than these
@@ -127,7 +127,7 @@ class RunSpecification(Specification):
         if given.order is None or given.two_sided is None or given.shares is None:
             raise ValueError("the settings lack the order, the sides or the shares")
         spent = given.alpha, given.order, given.estimator, given.two_sided, given.shares
-        return Method(self.noises, self.panel, *spent, self.schedule, self.balls, self.scales)
+        return Method(self.noises, self.voters, *spent, self.schedule, self.balls, self.scales)
 
     @property
     def stops_early(self) -> bool:

@@ -129,7 +129,7 @@ class Store(ABC, Generic[Spec]):
         for path in sorted(self.folder.glob("withdrawn/member*.json")):
             try:
                 withdrawal = msgspec.json.decode(path.read_bytes(), type=Withdrawal)
-                if not 0 <= withdrawal.member < len(self.spec.panel.members):
+                if not 0 <= withdrawal.member < len(self.spec.voters.members):
                     raise ValueError(f"the run has no member {withdrawal.member}")
             except (msgspec.DecodeError, ValueError) as error:
                 raise damaged(path, error) from None
@@ -235,7 +235,7 @@ class Run(Store[RunSpecification]):
 
         `proofs` is that of `records.decode`.
         """
-        rows = min(max(_COUNTS_AT_ONCE // (len(self.spec.panel.names) * self.spec.classes), 1), 512)
+        rows = min(max(_COUNTS_AT_ONCE // (len(self.spec.voters.names) * self.spec.classes), 1), 512)
         wanted = ((head, line) for head, line in self.finished() if head.idx not in skip)
         for _, lines in groupby(wanted, lambda pair: pair[0].forms):
             while chunk := list(islice(lines, rows)):

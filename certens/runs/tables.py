@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import certens
+from certens.maths.arrays import Floats
 from certens.maths.comparison import diagnoses, radius_comparisons
 from certens.maths.method import Method
-from certens.maths.normal import Floats
 from certens.maths.threats import column_name
 from certens.runs.records import Records
 from certens.runs.store import SEAL, TABLES, Run
@@ -88,9 +88,9 @@ def write(run: Run) -> Tables:
 
 def are_whole(run: Run, inputs: int) -> bool:
     """Whether both files have the rows of just this many inputs."""
-    panel = run.spec.panel
-    ensembles = len(panel.ensembles) if panel.has_every_member else 0
-    rows_an_input = len(panel.names), ensembles
+    voters = run.spec.voters
+    ensembles = len(voters.ensembles) if voters.has_every_member else 0
+    rows_an_input = len(voters.names), ensembles
     paths = [run.folder / name for name in TABLES]
     return all(
         path.exists() and len(path.read_bytes().splitlines()) == 1 + inputs * count
@@ -154,7 +154,7 @@ def _certificates(records: Records, method: Method) -> Table:
     columns = {
         "idx": summary.index[:, None],
         "label": records.label[:, None],
-        "classifier": np.array(method.panel.names),
+        "classifier": np.array(method.voters.names),
         "predict": found.prediction,
         "correct": found.prediction == records.label[:, None],
         "samples": summary.samples,

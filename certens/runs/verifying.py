@@ -63,7 +63,7 @@ def verify(run: Run) -> Verdict:
                 faults.append(f"{name} is missing; certens status {run.folder} writes it")
     if coverage.unrequested:
         faults.append("requests/ does not ask for every record, so others may have been left out")
-    return Verdict(inputs, inputs * len(run.spec.panel.names) * len(run.spec.balls), faults, coverage)
+    return Verdict(inputs, inputs * len(run.spec.voters.names) * len(run.spec.balls), faults, coverage)
 
 
 def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _checksum_faults(run: Run, done: set[int]) -> Iterator[str]:
 def _count_faults(part: Records, spec: RunSpecification) -> Iterator[str]:
     wrong = contradictions(part.summary, spec.method)
     for i, k in np.argwhere(wrong):
-        yield f"idx {part.summary.index[i]}, {spec.panel.names[k]}: its counts are no sample of this run"
+        yield f"idx {part.summary.index[i]}, {spec.voters.names[k]}: its counts are no sample of this run"
 
 
 def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
@@ -97,7 +97,7 @@ def _radius_faults(part: Records, spec: RunSpecification) -> list[str]:
         found.zeroth, zeroth_radii(summary, method, found), rtol=1e-9, atol=1e-12
     )
     return [
-        f"idx {summary.index[i]}, {spec.panel.names[k]}: {fault}"
+        f"idx {summary.index[i]}, {spec.voters.names[k]}: {fault}"
         for fault, failed in checks.items()
         for i, k in np.argwhere(failed)
     ]

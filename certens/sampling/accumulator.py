@@ -43,24 +43,24 @@ class Accumulator:
     """
 
     def __init__(
-        self, samples: Round, voters: int, classes: int, top: Tensor, projection: Projection | None
+        self, samples: Round, counted: int, classes: int, top: Tensor, projection: Projection | None
     ) -> None:
         """The first segments keep sums. `top` is (those segments, classifiers): the pilot's classes."""
         self._samples, self._top, self._projection = samples, top, projection
         inputs = samples.inputs
         classifiers = top.shape[1]
-        self.counts = inputs.new_zeros(len(samples.segments), voters, classes + 1, dtype=torch.int64)
+        self.counts = inputs.new_zeros(len(samples.segments), counted, classes + 1, dtype=torch.int64)
         self.sums = inputs.new_zeros(len(top), classifiers + 1, inputs.shape[1:].numel(), dtype=torch.float64)
         self.moments: dict[int, Tensor] = {}  # by the input's place in the round
-        self._voter = torch.arange(voters, device=inputs.device)[:, None]
+        self._voter = torch.arange(counted, device=inputs.device)[:, None]
         self._held: list[tuple[Tensor, Tensor]] = []  # rows of one input, on their way into its moments
         self._holder = 0  # that input's place in the round
         self._held_numbers = 0
 
     def add(self, batch: Batch, votes: Tensor, draws: Tensor | None) -> None:
-        """`votes` is (voters, rows), with the classifiers first. Sums need the normal `draws`."""
-        _, voters, classes = self.counts.shape
-        cells = ((batch.segment * voters + self._voter) * classes + votes).flatten()
+        """`votes` is (counted, rows), with the classifiers first. Sums need the normal `draws`."""
+        _, counted, classes = self.counts.shape
+        cells = ((batch.segment * counted + self._voter) * classes + votes).flatten()
         self.counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
         summed = [piece for piece in batch.pieces if piece.segment < len(self._top)]
         if not summed:

@@ -14,29 +14,27 @@ from itertools import compress, islice
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from certens.engine import needs
 from certens.engine.audit import Audit
 from certens.engine.devices import is_out_of_memory
 from certens.engine.engine import Engine
 from certens.engine.randomness import seed_globally
 from certens.errors import InputError
+from certens.maths.arrays import Marks
 from certens.maths.noises import Noise
-from certens.maths.panel import Panel
 from certens.maths.tally import Features, Tally
+from certens.maths.voters import Voters
 from certens.sampling.accumulator import Accumulator, Projection
 from certens.sampling.noise import Buffers
 from certens.sampling.rounds import Round, Segment
 from certens.sampling.streams import Stream, input_key
-from certens.sampling.votes import Voting
+from certens.sampling.votes import Voting, counted_names
 
 _BATCHES_A_ROUND = 64
 _BYTES_A_ROUND = 2**28
 _QUEUED_BATCHES = 16  # keep a GPU busy while the host solves the last round's tallies
-
-
-Marks = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -68,12 +66,12 @@ class Sampler:
     def __init__(
         self,
         engine: Engine,
-        panel: Panel,
+        voters: Voters,
         plan: Plan,
         keep: Callable[[list[Tally], tuple[str, ...]], object],
         progress: Callable[[int], object] = lambda rows: None,
     ) -> None:
-        self._engine, self._panel, self._plan = engine, panel, plan
+        self._engine, self._voters, self._plan = engine, voters, plan
         self._keep, self._progress = keep, progress
         self._example = engine.runner.example
         self._projection = Projection.of(plan.features, self._example) if plan.features else None
@@ -107,7 +105,7 @@ class Sampler:
     def _admit(self, active: list[_Active], waiting: Iterator[tuple[int, Tensor]]) -> list[_Active]:
         """As many new inputs as the round after this one has room for."""
         runner, plan = self._engine.runner, self._plan
-        classifiers = len(self._panel.names)
+        classifiers = len(self._voters.names)
         size = self._example.shape[1:].numel()
         features = len(plan.features) if plan.features else 0
         numbers = size + classifiers * (2 * runner.classes + features**2) + 512  # that one input holds
@@ -135,7 +133,7 @@ class Sampler:
         """The inputs, by the members that their unfinished classifiers need."""
         groups = defaultdict(list)
         for each in active:
-            groups[self._panel.needed_by(compress(self._panel.names, each.live))].append(each)
+            groups[needs.needed_by(compress(self._voters.names, each.live), self._voters)].append(each)
         return groups
 
     def _took_stage(self, group: list[_Active], members: frozenset[int], threads: Executor) -> bool:
@@ -189,8 +187,10 @@ class Sampler:
                 segments.append(Segment(owner, stream, start, stop))
         inputs = torch.stack([each.x for each in active]).to(device).contiguous()
         samples = Round(inputs, segments, runner.batch)
-        top = torch.from_numpy(np.array(tops, np.int64).reshape(-1, len(self._panel.names))).to(device)
-        return samples, Accumulator(samples, len(self._panel.voters), runner.classes, top, self._projection)
+        top = torch.from_numpy(np.array(tops, np.int64).reshape(-1, len(self._voters.names))).to(device)
+        return samples, Accumulator(
+            samples, len(counted_names(self._voters)), runner.classes, top, self._projection
+        )
 
     def _batches(
         self,
@@ -202,8 +202,8 @@ class Sampler:
     ) -> Iterator[None]:
         """Run the round, pausing after each batch. Only `Voting` may wait for the device."""
         runner, noises = self._engine.runner, self._plan.noises
-        voting = Voting(runner, self._panel, members, exact=noises[0].is_exact)
-        buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._panel.names, threads)
+        voting = Voting(runner, self._voters, members, exact=noises[0].is_exact)
+        buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._voters.names, threads)
         for number, batch in enumerate(samples):
             buffers.fill(samples, batch)
             ballot = voting(buffers.noisy, buffers.mixture_draws, batch.rows)
@@ -220,7 +220,7 @@ class Sampler:
         firsts = np.flatnonzero(np.diff([segment.owner for segment in samples.segments], prepend=-1))
         every_count = np.add.reduceat(accumulator.counts.cpu().numpy(), firsts)
         sums = accumulator.sums.cpu().numpy()
-        names = self._panel.names
+        names = self._voters.names
         tallies = []
         for owner, (each, first, votes) in enumerate(zip(active, firsts, every_count, strict=True)):
             if votes[:, -1].any():

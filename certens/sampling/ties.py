@@ -7,20 +7,22 @@ from certens.engine import randomness
 from certens.engine.audit import SLACK
 from certens.engine.faults import Caught, Fault
 from certens.engine.runner import DRAWS, Runner
-from certens.maths.panel import Panel
+from certens.maths.voters import Voters
 
 _ROUNDING = 64  # steps of the scores' number format
 
 
-def settle_near_ties(scores: Tensor, members: list[int], noisy: Tensor, runner: Runner, panel: Panel) -> None:
+def settle_near_ties(
+    scores: Tensor, members: list[int], noisy: Tensor, runner: Runner, voters: Voters
+) -> None:
     """Put the reference's scores into (members, rows, classes) `scores`, wherever any vote is in doubt."""
     slack = torch.stack([_slack(own, runner, j) for j, own in enumerate(scores)])
     low, high = scores - slack, scores + slack
     doubtful = _overlap(low[members], high[members]).any(0)
-    weights = scores.new_tensor(panel.weights).view(-1, 1, 1)
-    if {"logits", "consensus"} & set(panel.names):
+    weights = scores.new_tensor(voters.weights).view(-1, 1, 1)
+    if {"logits", "consensus"} & set(voters.names):
         doubtful |= _overlap((weights * low).sum(0), (weights * high).sum(0))
-    if "softmax" in panel.names:
+    if "softmax" in voters.names:
         least, most = (low - high.logsumexp(-1, True)).exp(), (high - low.logsumexp(-1, True)).exp()
         doubtful |= _overlap((weights * least).sum(0), (weights * most).sum(0))
     rows = (doubtful & scores.isfinite().all(-1).all(0)).nonzero()[:, 0]

@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certens.engine import needs
 from certens.engine.runner import Runner
-from certens.maths.panel import Panel
+from certens.maths.voters import Voters
 from certens.sampling.ties import settle_near_ties
 
 
 @dataclass(frozen=True)
 class Ballot:
-    votes: Tensor  # (voters, rows). Scores that are not finite vote for one class past the last.
+    votes: Tensor  # (`counted_names`, rows). Scores that are not finite vote for one class past the last.
     scores: dict[int, Tensor]  # (rows, classes), by member
     ran: dict[int, Tensor]  # (rows,), for the members that a consensus skips: where the scores are theirs
+
+
+def counted_names(voters: Voters) -> tuple[str, ...]:
+    """Whose votes are counted: the classifiers', and then every member's again if the mixture needs them."""
+    return voters.names + voters.members if "mixture" in voters.names else voters.names
 
 
 class Voting:
@@ -26,11 +32,13 @@ class Voting:
     The host must then learn which samples are left.
     """
 
-    def __init__(self, runner: Runner, panel: Panel, members: frozenset[int], *, exact: bool = False) -> None:
-        self._runner, self._panel, self._exact = runner, panel, exact
-        self._run_on_dissent = [] if exact else [j for j in panel.run_on_dissent if j in members]
+    def __init__(
+        self, runner: Runner, voters: Voters, members: frozenset[int], *, exact: bool = False
+    ) -> None:
+        self._runner, self._voters, self._exact = runner, voters, exact
+        self._run_on_dissent = [] if exact else [j for j in needs.run_on_dissent(voters) if j in members]
         self._always_run = sorted(members.difference(self._run_on_dissent))
-        weights = torch.tensor(panel.weights, dtype=torch.float64, device=runner.example.device)
+        weights = torch.tensor(voters.weights, dtype=torch.float64, device=runner.example.device)
         self._weights = weights.view(-1, 1, 1).to(runner.example.dtype)
         self._support = (weights * 1e9).round().long().view(-1, 1, 1)  # ties are exact
         self._thresholds = weights.cumsum(0)[:-1].view(-1, 1)
@@ -47,12 +55,14 @@ class Voting:
         if self._run_on_dissent:
             ran = self._add_dissent(noisy[0][:rows], found)
         stand_in = found[self._always_run[0]]  # for the members that did not run
-        scores = torch.stack([found.get(j, stand_in) for j in range(len(self._panel.weights))])
+        scores = torch.stack([found.get(j, stand_in) for j in range(len(self._voters.weights))])
         if self._exact:
-            settle_near_ties(scores, self._always_run, noisy[0], self._runner, self._panel)
+            settle_near_ties(scores, self._always_run, noisy[0], self._runner, self._voters)
         tops = scores.argmax(-1)
         mixture_draws = mixture_draws[:rows]
-        votes = torch.stack([self._vote(name, scores, tops, mixture_draws) for name in self._panel.voters])
+        votes = torch.stack(
+            [self._vote(name, scores, tops, mixture_draws) for name in counted_names(self._voters)]
+        )
         finite = scores.isfinite().all(-1).all(0)
         return Ballot(torch.where(finite, votes, scores.shape[-1]), found, ran)
 
@@ -68,13 +78,13 @@ class Voting:
         if name == "mixture":
             return tops.gather(0, (mixture_draws >= self._thresholds).sum(0, keepdim=True))[0]
         if name == "consensus":  # Horváth et al. 2022
-            agreed = (tops[: self._panel.consensus] == tops[0]).all(0)
+            agreed = (tops[: self._voters.consensus] == tops[0]).all(0)
             return torch.where(agreed, tops[0], self._vote("logits", scores, tops, mixture_draws))
         return tops[int(name.removeprefix("member"))]
 
     def _add_dissent(self, noisy: Tensor, found: dict[int, Tensor]) -> dict[int, Tensor]:
         """Add the other members' scores to `found`, where the first ones disagree. Returns where that is."""
-        tops = torch.stack([found[j].argmax(-1) for j in range(self._panel.consensus or 0)])
+        tops = torch.stack([found[j].argmax(-1) for j in range(self._voters.consensus or 0)])
         agreed = (tops == tops[0]).all(0)
         # Whole eighths of a batch, as the libraries prepare their kernels anew for each size.
         unit = max(self._runner.batch // 8, 2)

@@ -16,7 +16,7 @@ from certens.certification.ranks import ALONE, Ranks
 from certens.certification.units import check_values
 from certens.data import Dataset, open_dataset
 from certens.errors import InputError
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 from certens.training.settings import TrainSettings
 
 _KEPT_BYTES = 2**30  # CIFAR-10 takes 0.6 GiB

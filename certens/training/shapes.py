@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from certens.data.arrays import ArrayDataset, open_npz
 from certens.errors import InputError
-from certens.maths.normal import Integers
+from certens.maths.arrays import Integers
 from certens.storage import whole_file
 
 SHAPES = ("disc", "ring", "cross", "bars")

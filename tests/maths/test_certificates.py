@@ -9,11 +9,11 @@ import certens
 from certens.maths.checking.spending import allowed
 from certens.maths.method import Method
 from certens.maths.noises import Gaussian
-from certens.maths.panel import Panel
 from certens.maths.spending import divide
 from certens.maths.stopping import Schedule
 from certens.maths.tally import Summary
 from certens.maths.threats import resolve
+from certens.maths.voters import Voters
 
 SIGMA = 0.25
 
@@ -141,9 +141,9 @@ def test_with_no_misses_the_radius_is_within_that_of_a_slab_that_is_rarely_left(
 @pytest.mark.parametrize("two_sided", [False, True])
 @pytest.mark.parametrize("shares", ["pilot", "fixed"])
 def test_the_shares_add_up_to_that_of_the_look(threats, order, bounds, two_sided, shares):
-    balls, panel = tuple(resolve(threats, (3, 2, 2))), Panel.of([0.5, 0.5], None, ["member0", "mixture"])
+    balls, voters = tuple(resolve(threats, (3, 2, 2))), Voters.of([0.5, 0.5], None, ["member0", "mixture"])
     schedule = Schedule((50, 100), (0.25, 0.75))
-    method = Method((Gaussian(SIGMA),), panel, 0.01, order, "adaptive", two_sided, shares, schedule, balls)
+    method = Method((Gaussian(SIGMA),), voters, 0.01, order, "adaptive", two_sided, shares, schedule, balls)
     rates, samples = np.array([[1, 0.9], [0.9, 1]]), np.array([[50, 100], [100, 50]])
     spent = divide(method, rates, samples, classes=3)
     total = spent.miss + spent.rival + bounds * spent.moment + 2 * spent.member

@@ -16,9 +16,9 @@ from certens.engine.audit import Audit
 from certens.engine.forms.conv import folding
 from certens.engine.forms.scoring import Scoring
 from certens.maths.noises import Gaussian, Split, SplitExact, Uniform
-from certens.maths.panel import Panel
 from certens.maths.tally import Features
 from certens.maths.threats import Threat, resolve
+from certens.maths.voters import Voters
 from certens.models import CifarResNet, Classifier
 from certens.sampling import noise, votes
 from certens.sampling.sampler import Plan, Sampler
@@ -52,15 +52,17 @@ def fake_engine(monkeypatch):
             for j, entry in runner.entries.items()
         }
         yield SimpleNamespace(
-            runner=replace(runner, entries=entries, batch=256), panel=job.panel, folded=folded
+            runner=replace(runner, entries=entries, batch=256), voters=job.voters, folded=folded
         )
 
 
-def a_round(engine, inputs=2, n=300, order=2, noises=GAUSSIAN, panel=None):
+def a_round(engine, inputs=2, n=300, order=2, noises=GAUSSIAN, voters=None):
     """Every input but the last is past its pilot, so the two kinds of sample share a batch."""
     balls = resolve(["l1:red", Threat("l2", basis=np.ones((1, 192)))], (3, 8, 8))
     features = Features.spanning(list(balls.values())[3:], 192) if order == 2 else None
-    sampler = Sampler(engine, panel or engine.panel, Plan(noises, 0, 4, (n,), order > 0, features), keep=None)
+    sampler = Sampler(
+        engine, voters or engine.voters, Plan(noises, 0, 4, (n,), order > 0, features), keep=None
+    )
     with unset_fake_temporarily():  # the inputs come from the host
         active = sampler._admit([], enumerate(torch.zeros(inputs, 3, 8, 8)))
     for each in active[:-1]:
@@ -103,8 +105,8 @@ def test_every_noise_stays_on_the_device(fake_engine, noises, with_kernel, monke
         monkeypatch.setattr(noise, "kernel_works", lambda device: True)
         monkeypatch.setattr(kernel, "fill", lambda *arguments, uniform: None)
     monkeypatch.setattr(votes, "settle_near_ties", lambda *arguments: None)  # which must wait
-    panel = Panel.of([0.5, 0.5], None, None, one_noise=len(noises) == 1)
-    batches, total = a_round(fake_engine, order=0, noises=noises, panel=panel)
+    voters = Voters.of([0.5, 0.5], None, None, one_noise=len(noises) == 1)
+    batches, total = a_round(fake_engine, order=0, noises=noises, voters=voters)
     assert (len(list(batches)), total.counts.device) == (2, CUDA)
 
 

@@ -36,7 +36,7 @@ def sample(members, inputs, n, seen=(), earlier_looks=(), **settings):
         batches.clear()
     found, plan = [], Plan(job.noises, 3, 30, (*earlier_looks, n), True, features)
     with job._engine.session(job.device):
-        Sampler(job._engine, job.panel, plan, lambda tallies, forms: found.extend(tallies)).run(
+        Sampler(job._engine, job.voters, plan, lambda tallies, forms: found.extend(tallies)).run(
             enumerate(inputs)
         )
     return found, features

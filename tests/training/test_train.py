@@ -443,10 +443,12 @@ def test_the_demo_runs_twice_in_one_folder_and_suggests_commands_that_work(small
     assert capsys.readouterr().out == first.out
     assert files("runs/demo/members") == before
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "runs"]
-    assert all(word in first.out for word in ("member2", "logits", "l1", "linf", "l2:red"))
+    ending = first.out[first.out.index("## Certified") :] + first.err[first.err.index("Wrote") :]
+    assert "member2" in ending and "logits" in ending and len(ending.splitlines()) <= 16
+    assert Path("runs/demo/figures/classifiers.png").read_bytes().startswith(b"\x89PNG")
     report = next(line for line in first.err.splitlines() if line.startswith("  certens report"))
     assert main(shlex.split(report)[1:]) == 0
-    assert "| mixture " in capsys.readouterr().out
+    assert "Did ensembling help" in capsys.readouterr().out
     verify = next(line for line in first.err.splitlines() if line.startswith("  certens verify"))
     assert main(shlex.split(verify)[1:]) == 0
 

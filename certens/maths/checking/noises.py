@@ -5,9 +5,9 @@ import math
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from certens.maths.arrays import Floats
 from certens.maths.method import Method
 from certens.maths.noises import Noise
-from certens.maths.normal import Floats
 from certens.maths.tally import Summary
 
 
@@ -29,7 +29,7 @@ def own_radius(noise: Noise, miss: Floats, rival: Floats, caps: Floats | None) -
 def mixture_holds(members: Floats, method: Method, radius: Floats) -> np.ndarray:
     """Whether the mixture keeps over half of its votes within each of its (inputs, balls) radii."""
     kept = np.zeros(radius.shape)
-    for j, weight in enumerate(method.panel.weights):
+    for j, weight in enumerate(method.voters.weights):
         own = j if len(method.noises) > 1 else 0
         distance, miss = radius / method.noise_units[own], members[:, [j]]
         if method.noises[own].name == "gaussian":

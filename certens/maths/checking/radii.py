@@ -3,10 +3,10 @@
 import numpy as np
 
 from certens.maths import binomial
+from certens.maths.arrays import Floats
 from certens.maths.bounds import Evidence, bounds_from
 from certens.maths.checking import noises, spending, witness
 from certens.maths.method import Method
-from certens.maths.normal import Floats
 from certens.maths.proofs import Certificates
 from certens.maths.tally import Summary
 from certens.maths.threats import with_those_implied

@@ -16,9 +16,9 @@ def allowed(summary: Summary, method: Method) -> Spending:
     budget = method.alpha * np.vectorize(of_look.get, otypes=[float])(samples)
     assert math.fsum(of_look.values()) <= 1
 
-    members, moments = len(method.panel.weights), _moment_bounds(method)
+    members, moments = len(method.voters.weights), _moment_bounds(method)
     parts = np.empty((*samples.shape, 4))
-    for k, name in enumerate(method.panel.names):
+    for k, name in enumerate(method.voters.names):
         calm, other = (_parts(method, name, each, summary.counts.shape[-1]) for each in (True, False))
         parts[:, k] = np.where(summary.pilot_rate[:, [k]] == 1, calm, other)
     assert (parts >= 0).all() and (parts.sum(-1) <= 1 + 1e-15).all()

@@ -9,9 +9,10 @@ from functools import cache
 import numpy as np
 import torch
 
+from certens.maths.arrays import Floats
 from certens.maths.bounds import Bounds
 from certens.maths.method import Method
-from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile
+from certens.maths.normal import cdf, largest_gradient, pdf, quantile
 from certens.maths.proofs import March, Marches
 
 _STEP = 2.0**-9

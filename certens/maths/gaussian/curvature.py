@@ -11,7 +11,8 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from certens.maths.normal import Floats, Integers, cdf
+from certens.maths.arrays import Floats, Integers
+from certens.maths.normal import cdf
 
 _BEYOND_THE_CELLS = 1e-20  # more than all of E h(−θy) past the last cell
 

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from certens.maths.arrays import Floats
 from certens.maths.bounds import Bounds
 from certens.maths.gaussian import first_order, second_order
 from certens.maths.method import Method
-from certens.maths.normal import Floats, zeroth_order
+from certens.maths.normal import zeroth_order
 from certens.maths.proofs import Marches
 
 _NEAREST_MARCH = 0.01  # a march from closer in would start with steps too short to count

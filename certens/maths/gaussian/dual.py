@@ -22,7 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certens.maths.normal import Floats, Integers, cdf, pdf
+from certens.maths.arrays import Floats, Integers
+from certens.maths.normal import cdf, pdf
 
 MAX_DISTANCE = 10.0  # the safe region can be unbounded, as it is along a linear classifier's boundary
 STEP = 2.0**-7

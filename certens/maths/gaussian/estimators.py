@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certens.maths.normal import Floats, Integers, cdf, pdf, quantile
+from certens.maths.arrays import Floats, Integers
+from certens.maths.normal import cdf, pdf, quantile
 
 SUBGAUSSIAN_PARAMETER = 0.25 + 3 / math.sqrt(8 * math.pi * math.e)
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from certens.errors import InputError
+from certens.maths.arrays import Floats, as_floats
 from certens.maths.gaussian import dual, newton
 from certens.maths.gaussian.slab import Slab, worst_slab
-from certens.maths.normal import Floats, largest_gradient, zeroth_order
-from certens.maths.regimes import as_floats
+from certens.maths.normal import largest_gradient, zeroth_order
 
 _SLAB_BELOW = 0.05  # of M(q): with less gradient across the perturbation, the dual gains next to nothing
 _GRADIENT_CAP = 0.9999  # of M(q): at the cap itself, the best multipliers are infinite

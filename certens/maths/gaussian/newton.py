@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from certens.maths.arrays import Floats, Integers
 from certens.maths.gaussian import dual
 from certens.maths.gaussian.dual import Constraints
 from certens.maths.gaussian.slab import Slab
-from certens.maths.normal import Floats, Integers, pdf, quantile
+from certens.maths.normal import pdf, quantile
 
 _ITERATIONS = 120
 # Falls in D, at distances of 1 or more. Closer in, all that μ can change shrinks as r².

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from certens.maths.arrays import Floats, Integers
 from certens.maths.gaussian import dual, newton
 from certens.maths.gaussian.first_order import constraints
 from certens.maths.gaussian.slab import worst_slab
-from certens.maths.normal import Floats, Integers, largest_gradient, quantile
+from certens.maths.normal import largest_gradient, quantile
 from certens.maths.proofs import March
 
 _SHORTEST_STEP = 1e-3

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from certens.maths.arrays import Floats
 from certens.maths.gaussian.dual import MAX_DISTANCE
-from certens.maths.normal import Floats, cdf, largest_gradient, pdf, quantile, zeroth_order
+from certens.maths.normal import cdf, largest_gradient, pdf, quantile, zeroth_order
 
 _MARGIN = 1e-10  # every inequality holds by this much, so that rounding cannot turn it
 

@@ -1,15 +1,20 @@
-"""The classifiers of one certification, and the members that each needs."""
+"""The classifiers of one certification: its members, and the ensembles of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from certens.errors import InputError
+from certens.maths.arrays import Floats, as_floats
 
 ENSEMBLES = ("logits", "softmax", "majority", "mixture")
+_SIMPLEX_TOLERANCE = 1e-5  # room for weights that were made in float32
 
 
 @dataclass(frozen=True)
-class Panel:
+class Voters:
     """The classifiers that vote, by name, and how the ensembles among them combine the members."""
 
     names: tuple[str, ...]
@@ -23,7 +28,7 @@ class Panel:
         chosen: Sequence[str] | None,
         *,
         one_noise: bool = True,
-    ) -> "Panel":
+    ) -> "Voters":
         if not one_noise:
             if consensus or set(chosen or ()) & {*ENSEMBLES, "consensus"} - {"mixture"}:
                 raise InputError(
@@ -42,7 +47,7 @@ class Panel:
             known += ("consensus",)
         if chosen is not None and (not chosen or not set(chosen) <= set(known)):
             raise InputError(f"Cannot certify {list(chosen)}. The classifiers here are {', '.join(known)}.")
-        return Panel(tuple(name for name in known if name in (chosen or known)), tuple(weights), consensus)
+        return Voters(tuple(name for name in known if name in (chosen or known)), tuple(weights), consensus)
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -53,11 +58,6 @@ class Panel:
         return tuple(name for name in self.names if name not in self.members)
 
     @property
-    def voters(self) -> tuple[str, ...]:
-        """The classifiers, and then every member again if the mixture needs their votes."""
-        return self.names + self.members if "mixture" in self.names else self.names
-
-    @property
     def has_every_member(self) -> bool:
         return self.names[: len(self.weights)] == self.members
 
@@ -66,26 +66,18 @@ class Panel:
         """The classifier that stands for the whole: `logits` if it votes, or the first ensemble or member."""
         return (*self.ensembles, *self.names)[0]
 
-    @property
-    def always_run(self) -> list[int]:
-        """The members that every sample needs."""
-        if set(self.names) & set(ENSEMBLES):
-            return list(range(len(self.weights)))
-        first = (self.consensus or 0) * ("consensus" in self.names)
-        return [j for j, name in enumerate(self.members) if j < first or name in self.names]
-
-    @property
-    def run_on_dissent(self) -> list[int]:
-        """The members that only the samples without a consensus need."""
-        rest = [j for j in range(len(self.weights)) if j not in self.always_run]
-        return rest if "consensus" in self.names else []
-
-    def needed_by(self, names: Iterable[str]) -> frozenset[int]:
-        """The members that must run for these classifiers."""
-        names = set(names)
-        is_ensemble = not names.issubset(self.members)
-        return frozenset(j for j, name in enumerate(self.members) if is_ensemble or name in names)
-
 
 def member_names(count: int) -> tuple[str, ...]:
     return tuple(f"member{j}" for j in range(count))
+
+
+def simplex_weights(weights: ArrayLike | None, members: int) -> Floats:
+    """Checked weights, one for each member; uniform when none are given."""
+    if weights is None:
+        return np.full(members, 1 / members)
+    given = as_floats(weights)
+    if given.shape != (members,):
+        raise InputError(f"Give one weight for each member: that is {members}, not {given.size}.")
+    if not (np.all(given >= 0) and abs(given.sum() - 1) <= _SIMPLEX_TOLERANCE):
+        raise InputError(f"The weights must be non-negative and add up to 1, but are {given.tolist()}.")
+    return given / given.sum()
