@@ -1,8 +1,11 @@
 """The processes that torchrun starts, each with a device of its own."""
 
+import atexit
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import torch
 from torch import distributed
@@ -23,6 +26,7 @@ def joined(asked_device: str | None) -> Iterator[tuple[Ranks, torch.device]]:
     on_gpu = device.type == "cuda"
     if on_gpu:
         device = _own_gpu(asked_device, int(os.environ["LOCAL_RANK"]))
+    _let_the_group_end()
     with torch.cuda.device(device.index if on_gpu else -1):
         try:
             distributed.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
@@ -35,6 +39,16 @@ def joined(asked_device: str | None) -> Iterator[tuple[Ranks, torch.device]]:
             yield Ranks.of(None, device), device
         finally:
             distributed.destroy_process_group()
+
+
+def _let_the_group_end() -> None:
+    """A group's threads live until its last reference goes, and can abort a Python that is shutting down.
+
+    Torch's module would keep the group in its default arguments if it were imported later, as it is by an
+    optimiser. A DDP wrapper keeps it in a cycle.
+    """
+    import_module("torch.distributed.nn")
+    atexit.register(gc.collect)
 
 
 def _own_gpu(asked: str | None, local_rank: int) -> torch.device:
