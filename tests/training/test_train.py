@@ -5,11 +5,11 @@ import random
 import secrets
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import fields
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -141,7 +141,7 @@ def test_a_training_of_format_one_goes_on(capsys):
 @pytest.mark.parametrize("consistency", [0.0, 5.0])
 def test_a_training_of_format_two_goes_on_under_its_own_flags(consistency, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.Folder, "keep_if_best", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(trainer.Folder, "keep_if_best", Mock(side_effect=KeyboardInterrupt))
         assert train(consistency=consistency, seed=0) == 130
     content = read_checkpoint("out/member-0.pth.tar")
     record = content["certens_train"]
