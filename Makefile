@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test demo lint gpu-check
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 demo: .venv/installed
 	$(BIN)/certens demo

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +19,7 @@ from certens.certification import layout
 from certens.certification.inputs import Models, as_members
 from certens.certification.job import Job, Outcome
 from certens.certification.methods import choose_order
-from certens.certification.noises import choose_noises
+from certens.certification.noises import choose_noises, noise_settings
 from certens.certification.smoothing import Answers, Smoothing, check_predictable
 from certens.data.given import NAME, is_batch
 from certens.engine.randomness import own_randomness
@@ -120,29 +119,11 @@ def _settings(kind: type[S], members: list[nn.Module], out: Any, given: dict[str
     if out is not None and not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise InputError(f"out is a path to write to, not {out!r}.")
     names = [type(member).__name__ for member in members]
-    if isinstance(given.get("noise"), list | tuple) and given.get("member_noise") is None:
-        given["member_noise"] = given.pop("noise")
-    for name, value in _sizes(sigma).items():
+    for name, value in noise_settings(sigma, given.pop("noise", None)).items():
         if given.get(name) is not None:
-            raise InputError(f"sigma and {name} say the same thing. Give only one of them.")
+            raise InputError(f"{name} is given twice, once as sigma or noise. Give only one of them.")
         given[name] = value
     return kind(checkpoints=names, data=NAME, out=os.fspath(out or os.devnull), **given)
-
-
-def _sizes(sigma: Any) -> dict[str, Any]:
-    """The setting that this `sigma` stands for."""
-    if sigma is None:
-        return {}
-    for each in sigma if isinstance(sigma, list | tuple) else [sigma]:
-        if not (isinstance(each, Real | list | tuple) or hasattr(each, "shape")):
-            raise InputError(
-                f"sigma is a number, a tensor, or a list with one for each member, not {sigma!r}."
-            )
-    if not isinstance(sigma, list | tuple):
-        return {"deviations": [sigma]} if np.ndim(sigma) else {"sigma": float(sigma)}
-    if any(map(np.ndim, sigma)):
-        return {"deviations": list(sigma)}
-    return {"member_sigma": list(map(float, sigma))}
 
 
 def _in_the_models_layout(settings: S, given: Given) -> S:

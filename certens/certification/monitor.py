@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from certens import targets
 from certens.certification.inputs import Models, as_batch, as_members, reader
 from certens.certification.job import Job, labels_of
-from certens.certification.noises import choose_noises
+from certens.certification.noises import choose_noises, noise_settings
 from certens.certification.ranks import ALONE, Ranks, training_group
 from certens.certification.standing import Standing, mean_of, standard_error
 from certens.certification.subset import subset
@@ -78,7 +78,7 @@ class Monitor:
             if value is not None:
                 check_integer(name, value, 1)
         settings = Settings(
-            **_noise_settings(sigma, noise),
+            **noise_settings(sigma, noise),
             n=MOST_SAMPLES,
             n0=_PILOT,
             alpha=alpha,
@@ -235,11 +235,3 @@ def _scored(figures: list[Figure], best_by: str | None, prefix: str) -> list[Fig
     if not (found := [figure for figure in figures if best_by in (figure.key, prefix + figure.key)]):
         raise InputError(f"best_by is {best_by!r}. Use one of {', '.join(figure.key for figure in figures)}.")
     return found
-
-
-def _noise_settings(sigma: Any, noise: Any) -> dict[str, Any]:
-    """A list has an entry for each member, and a tensor one for each coordinate."""
-    found = {"member_noise" if isinstance(noise, list | tuple) else "noise": noise}
-    if not isinstance(sigma, list | tuple):
-        return found | ({"deviations": [sigma]} if np.ndim(sigma) else {"sigma": sigma})
-    return found | {"deviations" if any(map(np.ndim, sigma)) else "member_sigma": list(sigma)}

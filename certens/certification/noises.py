@@ -1,6 +1,7 @@
 """Which noise each member is smoothed with: the one that was asked for, or that it was trained with."""
 
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,26 @@ from certens.maths.arrays import Floats, as_floats
 from certens.maths.noises import Noise
 from certens.models import Classifier
 from certens.settings import Sampling
+
+
+def noise_settings(sigma: Any, noise: Any) -> dict[str, Any]:
+    """From Python's keywords, where a list has an entry for each member and a tensor for each coordinate."""
+    found: dict[str, Any] = {}
+    if noise is not None:
+        found["member_noise" if isinstance(noise, list | tuple) else "noise"] = noise
+    if sigma is None:
+        return found
+    is_list = isinstance(sigma, list | tuple)
+    sizes = list(sigma) if is_list else [sigma]
+    if not all(isinstance(each, Real | list | tuple) or hasattr(each, "shape") for each in sizes):
+        raise InputError(f"sigma is a number, a tensor, or a list with one for each member, not {sigma!r}.")
+    if any(map(np.ndim, sizes)):
+        found["deviations"] = sizes
+    elif is_list:
+        found["member_sigma"] = list(map(float, sizes))
+    else:
+        found["sigma"] = float(sigma)
+    return found
 
 
 def choose_noises(

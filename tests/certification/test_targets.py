@@ -8,6 +8,7 @@ from scipy import stats
 import certens
 from benchmarks.coverage import DIMENSION, SHAPES, SIGMA, THREATS, Voter, too_many, true_radius
 from certens.errors import InputError
+from certens.maths import deciding
 from certens.maths.bounds import bounds
 from certens.maths.gaussian import curvature, estimators
 from certens.maths.stopping import Schedule
@@ -55,16 +56,24 @@ def test_the_moments_are_covered_until_their_bounds_take_the_final_n(order, two_
     truth, slope = true_radius(shape, threat), stats.norm.pdf(1.2) - stats.norm.pdf(1.8)
     second_moment = 1.2 * stats.norm.pdf(1.2) + 1.8 * stats.norm.pdf(1.8)
 
+    honest, false = deciding.finished, set()
+
+    def look(summary, method, *rest):
+        """An input could have stopped at any look, so the bounds of all must hold together."""
+        known = bounds(summary, method)
+        wrong = (known.norm[:, 0] > slope) | (known.along[:, 0, 3] < slope)
+        false.update(summary.index[wrong | (known.curvature[:, 0, 3] < second_moment)])
+        return honest(summary, method, *rest)
+
     def failures():
         settings = {"n": n, "alpha": ALPHA, "seed": 0, "order": order, "two_sided": two_sided}
         model, x = Voter(shape.votes[0], shape.plane), torch.zeros(copies, DIMENSION)
         result = certens.certify(
             model, x, SIGMA, threats=[THREATS[threat]], radii={threat: [truth]}, **settings
         )
-        known = bounds(result.solved.summary, result.solved.method)
-        false = (result.radius[threat].numpy() > truth) | (known.curvature[:, 0, 3] < second_moment)
-        return (false | (known.norm[:, 0] > slope) | (known.along[:, 0, 3] < slope)).sum()
+        return len(false.union(np.flatnonzero(result.radius[threat] > truth)))
 
+    monkeypatch.setattr(deciding, "finished", look)
     assert not too_many(failures(), copies, ALPHA)
     first, second = estimators.adaptive, curvature.deviation
     monkeypatch.setattr(
