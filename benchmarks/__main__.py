@@ -13,6 +13,7 @@ WITH_A_CHECKPOINT = {
     name: f"interfaces:{name}" for name in ("commands", "orders", "stopping", "monitor", "precisions")
 }
 WITH_RANDOM_WEIGHTS = {"overheads": "engine:overheads", "smooth": "engine:smooth"}
+WITH_RANDOM_WEIGHTS |= {"noises": "noises:noises", "classes": "noises:classes"}
 WITHOUT_A_MODEL = {"large-run": "large_run:rows", "solver": "solver:rows", "geometry": "geometry:rows"}
 OTHERS = WITH_A_CHECKPOINT | WITH_RANDOM_WEIGHTS | WITHOUT_A_MODEL
 PARTS = [*throughput.CASES, *OTHERS]
