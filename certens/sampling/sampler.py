@@ -203,7 +203,8 @@ class Sampler:
         """Run the round, pausing after each batch. Only `Voting` may wait for the device."""
         runner, noises = self._engine.runner, self._plan.noises
         voting = Voting(runner, self._voters, members, exact=noises[0].is_exact)
-        buffers = Buffers(self._example, runner.batch, noises, "mixture" in self._voters.names, threads)
+        rows = runner.rows_to_run(min(samples.samples, runner.batch))
+        buffers = Buffers(self._example, rows, noises, "mixture" in self._voters.names, threads)
         for number, batch in enumerate(samples):
             buffers.fill(samples, batch)
             ballot = voting(buffers.noisy, buffers.mixture_draws, batch.rows)

@@ -63,7 +63,7 @@ class Voting:
         votes = torch.stack(
             [self._vote(name, scores, tops, mixture_draws) for name in counted_names(self._voters)]
         )
-        finite = scores.isfinite().all(-1).all(0)
+        finite = scores.abs().amax((0, -1)).isfinite()  # several times faster than a test of every score
         return Ballot(torch.where(finite, votes, scores.shape[-1]), found, ran)
 
     def _vote(self, name: str, scores: Tensor, tops: Tensor, mixture_draws: Tensor) -> Tensor:
