@@ -158,11 +158,12 @@ def too_many(false, copies, alpha):
 
 # Each row's share of the certificates, and its settings.
 ROWS = {
-    "order 0": (0.25, {"order": 0}),
+    "order 0": (0.3, {"order": 0}),
     "order 0, two-sided": (0.15, {"order": 0, "two_sided": True}),
-    "order 1, adaptive": (0.30, {"two_sided": False}),
-    "order 1, sub-Gaussian": (0.20, {"estimator": "subgaussian", "two_sided": False}),
-    "order 1, two-sided": (0.09, {"two_sided": True}),
+    "order 1, the default": (0.3, {}),
+    "order 1, one-sided": (0.1, {"two_sided": False}),
+    "order 1, sub-Gaussian": (0.1, {"estimator": "subgaussian"}),
+    "order 1, stopping early": (0.04, {"order": 1, "radii": {"l2": [SIGMA], "l1": [SIGMA / 2]}}),
     "order 2": (0.01, {"order": 2}),
 }
 
