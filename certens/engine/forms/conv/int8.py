@@ -93,17 +93,16 @@ class Quantised(nn.Module):
         geometry = stride, layer.padding, layer.dilation, layer.groups
         steps = weight.abs().amax((1, 2, 3)).clamp(min=1e-20) / _LARGEST_WEIGHT
         integers = (weight / steps.view(-1, 1, 1, 1)).round().to(torch.int8).contiguous()
-        packed = torch.ops.onednn.qconv_prepack(
-            integers, steps, source.step, source.zero, *geometry, layer.input_shape
-        )
+        # Weights that are laid out for another shape may be laid out again at every call.
+        shape = self._picked(torch.empty(layer.input_shape, device="meta")).shape
+        packed = torch.ops.onednn.qconv_prepack(integers, steps, source.step, source.zero, *geometry, shape)
         self.weights = source.step, source.zero, packed, steps, torch.zeros(len(steps), dtype=torch.int64)
         result = (1.0, 0, torch.float32) if output is None else (output.step, output.zero, None)
         self.rest = layer.bias, *geometry, *result
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         convolve = torch.ops.onednn.qconv2d_pointwise
-        x = self.source.to_bytes(x[:, :, :: self.skip[0], :: self.skip[1]])
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = self.source.to_bytes(self._picked(x)).contiguous(memory_format=torch.channels_last)
         if addend is None:
             return convolve.default(x, *self.weights, *self.rest, self.activation, [], "")
         if self.output is None:
@@ -113,3 +112,6 @@ class Quantised(nn.Module):
         total = total.to(memory_format=torch.channels_last, copy=total is addend and not self.overwrites)
         after = grid.step, grid.zero, "sum", 1.0, self.activation, (), ""
         return convolve.binary(x, *self.weights, total, *self.rest, *after)
+
+    def _picked(self, x: Tensor) -> Tensor:
+        return x[:, :, :: self.skip[0], :: self.skip[1]]
