@@ -68,7 +68,11 @@ def limits(device):
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.float16)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     block = torch.ones(2, 2**26 if device == "cpu" else 2**29, device=device)
-    product = min(timed(lambda: matrix @ matrix) for _ in range(15))
+    products = [lambda: matrix @ matrix]
+    if device == "cpu" and torch.backends.mkldnn.is_available():  # twice as fast on some processors
+        packed = torch.ops.mkldnn._reorder_linear_weight(matrix)
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, packed, None, "none", [], ""))
+    product = min(map(timed, 15 * products))
     copy = min(timed(lambda: block[0].copy_(block[1])) for _ in range(15))
     return 2 * size**3 / product, block.nbytes / copy
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from certens.engine.forms.conv.fused import Fused
 
 _FEWEST_CHANNELS = 128  # with fewer, the transforms cost what the products save
+_MOST_TILES = 64  # in one product, so that its operands stay in the cache
 _POINTS = (0, 1, -1, 0.5, -2, 2)  # these keep the error near 1e-6. Larger tiles would need worse ones.
 
 
@@ -39,8 +40,18 @@ class Winograd(Fused):
 
         self.before = values(self.tile + 2).inverse().T.float().contiguous()
         self.after = values(self.tile).T.float().contiguous()
-        taps = self.weight.permute(2, 3, 1, 0)
-        self.transformed = (values(3).float() @ taps.reshape(9, -1)).view(-1, *taps.shape[2:])
+        taps = self.weight.permute(2, 3, 0, 1).reshape(9, -1)
+        # The products at each point are one group of a 1×1 convolution, which oneDNN runs at the limit of
+        # processors where torch's batched product reaches half. It always gets the same number of tiles, as
+        # for another it may spend a hundred times as long on laying out the weights again.
+        groups = (self.tile + 2) ** 2
+        tiles = input_shape[0] * math.ceil(height / self.tile) * math.ceil(width / self.tile)
+        self.at_once = math.ceil(tiles / math.ceil(tiles / _MOST_TILES))
+        self.geometry = (0, 0), (1, 1), (1, 1), groups
+        transformed = (values(3).float() @ taps).view(-1, layer.in_channels, 1, 1)
+        self.packed = torch.ops.mkldnn._reorder_convolution_weight(
+            transformed, *self.geometry, (1, groups * layer.in_channels, 1, self.at_once)
+        )
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
@@ -48,10 +59,23 @@ class Winograd(Fused):
         padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
         grid = padded.unfold(1, m + 2, m).unfold(2, m + 2, m).movedim(3, -1)
         windows = grid.reshape(-1, (m + 2) ** 2, grid.shape[-1])  # (tiles, pixels, channels)
-        spread = torch.bmm(self.before.expand(len(windows), -1, -1), windows)
-        products = torch.bmm(spread.transpose(0, 1), self.transformed)
-        if self.bias is not None:
-            products[m + 3] += self.bias  # the point (1, 1) adds to every pixel of the tile alike
-        tiles = torch.bmm(self.after.expand(len(windows), -1, -1), products.transpose(0, 1))
+        tiles = windows.new_empty(len(windows), m * m, len(self.weight))
+        for some, out in zip(windows.split(self.at_once), tiles.split(self.at_once), strict=True):
+            spread = torch.bmm(self.before.expand(len(some), -1, -1), some)
+            torch.bmm(self.after.expand(len(some), -1, -1), self._products(spread), out=out)
         pixels = tiles.view(*grid.shape[:3], m, m, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return self.finish(pixels[:, :height, :width].contiguous().permute(0, 3, 1, 2), addend)
+
+    def _products(self, spread: Tensor) -> Tensor:
+        """From and to (tiles, points, channels), with the bias."""
+        tiles, points, _ = spread.shape
+        if tiles < self.at_once:
+            spread = functional.pad(spread, (0, 0, 0, 0, 0, self.at_once - tiles))
+        row = spread.view(1, 1, self.at_once, -1).permute(0, 3, 1, 2)
+        row = torch.ops.mkldnn._convolution_pointwise.default(
+            row, self.packed, None, *self.geometry, "none", [], ""
+        )
+        products = row.permute(0, 2, 3, 1).reshape(self.at_once, points, -1)[:tiles]
+        if self.bias is not None:
+            products[:, self.tile + 3] += self.bias  # the point (1, 1) adds to every pixel of the tile alike
+        return products
