@@ -16,7 +16,7 @@ from certens.engine.devices import power_of_two
 _BLOCK = {"cpu": (2**16, 2**10), "cuda": (2**22, 2**14)}
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so its first 2³² multiples differ even in their low 32 bits
 _TAIL = 4.5  # deviations. torch's float32 normals grow coarse beyond this, and end near 5.8.
-_REPAYS_A_THREAD = 2**15  # numbers
+_REPAYS_A_THREAD = 2**18  # numbers: drawing fewer takes no longer than waking a thread
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,15 @@ def test_winograd_tiles_give_the_convolution_of_float64(height, width, tile, bia
     torch.testing.assert_close(fused(x, addend), truth.float(), rtol=0, atol=3e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 9, 20])
+def test_winograd_tiles_take_any_batch_in_products_of_one_size(rows):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(rows, 128, 14, 14)
+    fused = Winograd(layer, torch.Size([9, 128, 14, 14]), False, torch.float32)
+    assert fused.at_once == 41  # half of the 81 tiles
+    torch.testing.assert_close(fused(x), layer.double()(x.double()).float(), rtol=0, atol=5e-5)
+
+
 def test_a_form_that_changes_the_scores_is_refused_with_the_reason(monkeypatch):
     monkeypatch.setattr(folding, "fuse_conv_bn_eval", lambda convolution, norm: copy.deepcopy(convolution))
     model = unsettled(CifarResNet(8, width=4))

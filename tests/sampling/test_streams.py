@@ -32,6 +32,7 @@ def test_a_streams_rows_depend_neither_on_the_batches_nor_on_the_threads(monkeyp
     first, second = Stream(1, False), Stream(2, True)
     expected = torch.cat([drawn(300, 3000, first), drawn(45, 3000, second)])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(streams, "_REPAYS_A_THREAD", 1)
     found = torch.empty_like(expected)
     with ThreadPoolExecutor(2) as threads:
         blocks = Blocks((3000,), CPU, threads)
