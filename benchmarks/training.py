@@ -17,7 +17,7 @@ from benchmarks.timing import hardware
 from certens import losses
 from certens.training.batches import Batches
 from certens.training.learner import Learner
-from certens.training.plan import Plan
+from certens.training.plan import TrainingPlan
 from certens.training.settings import TrainSettings
 
 SIGMA = 0.25
@@ -50,7 +50,7 @@ def contenders(options):
     asked = TrainSettings(
         data=options.data, out="unused", sigma=SIGMA, architecture=options.architecture, learning_rate=0.01
     )
-    plan = Plan.of(asked, device, seed=0)
+    plan = TrainingPlan.of(asked, device, seed=0)
     data = replace(plan.data, training=plan.data.training[: options.steps * size])
     images = torch.stack(list(data.dataset.images(data.training))).float()
     labels = torch.from_numpy(data.dataset.labels[data.training])

@@ -97,7 +97,7 @@ def test_the_shell_examples_make_valid_settings(page, monkeypatch):
 
 
 def test_the_walk_through_runs_as_typed(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "SCALE", demo.Scale(images=70, epochs=1, validation=2, inputs=2, n=200))
+    monkeypatch.setattr(demo, "SIZE", demo.Size(images=70, epochs=1, validation=2, inputs=2, n=200))
     script = "".join(block for page in PAGES for block in blocks(page, "sh", "<!-- tested in order -->\n"))
     steps = [words[1:] for words in commands(script)]
     assert {"demo", "certify", "report", "verify", "solve"} <= {words[0] for words in steps}

@@ -22,7 +22,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Scale:
+class Size:
     images: int = 3000
     epochs: int = 4
     validation: int = 40
@@ -30,7 +30,7 @@ class Scale:
     n: int = 10_000
 
 
-SCALE = Scale()
+SIZE = Size()
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
 
     training, test, run = out / "shapes-train.npz", out / "shapes-test.npz", out / "certified"
     note(f"1/3  Drawing {SIDE}×{SIDE} colour pictures ({', '.join(SHAPES)}) into {out}.")
-    save(training, SCALE.images, seed=0)
+    save(training, SIZE.images, seed=0)
     save(test, 200, seed=1)
 
     note("\n2/3  Training three tiny ResNets with Gaussian noise.")
@@ -52,11 +52,11 @@ def main(arguments: Sequence[str]) -> None:
             members=3,
             architecture="cifar_resnet8",
             width=8,
-            epochs=SCALE.epochs,
+            epochs=SIZE.epochs,
             batch_size=64,
-            validation_size=SCALE.validation,
+            validation_size=SIZE.validation,
             radii=[0, 0.25],
-            budget=200 * SCALE.validation,
+            budget=200 * SIZE.validation,
             seed=0,
             device="cpu",
         )
@@ -68,8 +68,8 @@ def main(arguments: Sequence[str]) -> None:
         checkpoints=checkpoints,
         data=str(test),
         out=str(run),
-        limit=SCALE.inputs,
-        n=SCALE.n,
+        limit=SIZE.inputs,
+        n=SIZE.n,
         threats=["l2", "l1", "linf", "l2:red"],
         seed=0,
         device="cpu",

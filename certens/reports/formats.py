@@ -46,9 +46,8 @@ def markdown(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
     for sheet, caption, following in zip(sheets, captions, [*captions[1:], ""], strict=True):
         cells, labels = _grid(sheet, _Markup(_markdown_text, "{} ±{}", "**{}**"))
         header, *body = aligned(cells, labels)
-        rule = [
-            "-" * len(cell) if j < labels else "-" * (len(cell) - 1) + ":" for j, cell in enumerate(header)
-        ]
+        rule = ["-" * len(cell) for cell in header[:labels]]
+        rule += [":".rjust(len(cell), "-") for cell in header[labels:]]
         table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
         parts += [f"## {_markdown_text(sheet.title)}", table]
         if caption != following:  # tables in a row share a caption that is the same
@@ -95,12 +94,13 @@ def tidy_csv(sheets: Sequence[Sheet], notes: Sequence[str]) -> str:
         for each in row.measures:
             numbers = [each.value, *(each.interval or ())]
             shown = [floor_text(x, each.decimals + 2) if each.decimals else f"{x:.6g}" for x in numbers]
+            value, low, high = shown if each.interval else (shown[0], "", "")
             writer.writerow(
                 [
                     *(_csv_text(cells.get(label, "")) for label in labels),
                     each.statistic,
                     "" if each.radius is None else _radius_text(each.radius),
-                    *[*shown, "", ""][:3],
+                    *(value, low, high),
                     {"": "", "≥": "lower", "≤": "upper", "≈": "unknown"}[each.bound],
                     _csv_text(each.best),
                     *(_csv_text(cells.get(label, "")) for label in more),

@@ -15,7 +15,7 @@ from certens.reports.measures import ACCURACY, AVERAGE_RADIUS, Measure, mean_of,
 from certens.reports.sources import Curve, Source, same_data
 from certens.reports.view import Scale, View
 
-_VERDICTS = ("ahead of", "behind", "not clearly apart from")
+_AHEAD, _BEHIND, _UNCLEAR = "ahead of", "behind", "not clearly apart from"
 
 
 @dataclass(frozen=True)
@@ -190,12 +190,12 @@ def _verdict(labels: Labels, pairs: Sequence[Pair], scale: Scale, view: View) ->
         return (
             f"{subject} has α = {source.alpha:g} and {other.name} {other.alpha:g}, so neither is the better."
         )
-    found: dict[str, list[str]] = {verdict: [] for verdict in _VERDICTS}
+    found: dict[str, list[str]] = {_AHEAD: [], _BEHIND: [], _UNCLEAR: []}
     for pair in pairs:
         exact = [each for each in pair.differences(scale, view.level or View().level) if not each.bound]
         if not exact:
             return f"{subject} gets no verdict, as these figures are only lower bounds."
         low, high = exact[-1].interval or (0, 0)
-        found[_VERDICTS[0 if low > 0 else 1 if high < 0 else 2]].append(pair.name)
+        found[_AHEAD if low > 0 else _BEHIND if high < 0 else _UNCLEAR].append(pair.name)
     outcome = ", and ".join(f"{verdict} {listed(names)}" for verdict, names in found.items() if names)
     return f"{subject} is {outcome} in {curve.threat} {_called(exact[-1])}."

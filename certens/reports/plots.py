@@ -140,7 +140,7 @@ def _envelope(names: Mapping[Source, str]) -> Iterator[tuple[str, Figure]]:
 
 
 def _threats(sources: Sequence[Source]) -> list[str]:
-    """One for each voters. A noise for ℓ1 puts that norm first."""
+    """One for each panel. A noise for ℓ1 puts that norm first."""
     ordered = sorted(sources, key=lambda source: not source.has_l1_noise)
     return list(dict.fromkeys(curve.threat for source in ordered for curve in source.curves))
 
@@ -156,7 +156,7 @@ def _top_probability(source: Source) -> Floats | None:
 
 
 def _accuracy(names: Mapping[Source, str]) -> Figure:
-    """A voters for each threat, and a colour for each source's main classifier."""
+    """A panel for each threat, and a colour for each source's main classifier."""
     threats = _threats(list(names))
     figure, panels = make_panels(len(threats))
     legend, compared = [], False

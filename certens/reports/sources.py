@@ -123,7 +123,9 @@ class Source:
         return _one_or_each([_deviations(noise) for noise in self.noises[classifier or self.main]])
 
     def alpha_text(self) -> str:
-        return "" if self.alpha is None else f"{self.alpha:g}" if self.alpha else EXACT
+        if self.alpha is None:
+            return ""
+        return EXACT if self.alpha == 0 else f"{self.alpha:g}"
 
     def noise_text(self, classifier: str = "") -> str:
         return _one_or_each([noise.name for noise in self.noises.get(classifier or self.main, ())])

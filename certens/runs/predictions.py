@@ -21,7 +21,7 @@ _SUFFIX = ".run"
 
 
 @dataclass(frozen=True, order=True)
-class Row:
+class Prediction:
     idx: int
     label: int
     predict: int
@@ -42,7 +42,7 @@ class Predictions(Store[PredictSpecification]):
     def discard_tables(self) -> None:
         _own_files(self.folder).remove(self.table)
 
-    def write_table(self) -> list[Row]:
+    def write_table(self) -> list[Prediction]:
         """Write the file whole, with every finished input. Any number of processes may do so at once."""
         while True:
             withdrawals = self.withdrawals()
@@ -54,9 +54,9 @@ class Predictions(Store[PredictSpecification]):
             if not self.overtaken({row.idx for row in rows}, withdrawals):
                 return rows
 
-    def _row(self, index: int, line: bytes) -> Row:
+    def _row(self, index: int, line: bytes) -> Prediction:
         try:
-            return msgspec.json.decode(line, type=Row)
+            return msgspec.json.decode(line, type=Prediction)
         except msgspec.DecodeError:
             raise self.malformed(f"idx {index}: its") from None
 
@@ -84,7 +84,7 @@ def predict_to_file(
     loaded: Loaded | None = None,
     only: Sequence[int] | None = None,
     progress: bool = True,
-) -> tuple[Predictions, list[Row] | None]:
+) -> tuple[Predictions, list[Prediction] | None]:
     """Predict what this shard still lacks. Also returns the file's rows, once every shard is done."""
     check_predictable(settings)
     path = Path(settings.out).expanduser()

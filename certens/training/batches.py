@@ -24,14 +24,14 @@ _MOST_CLASSES = 10**5
 
 
 @dataclass(frozen=True)
-class Split:
+class TrainingData:
     dataset: Dataset
     training: Integers  # indices into `dataset`
     validation: Dataset | tuple[Tensor, Integers]
     validation_size: int
 
 
-def split(settings: TrainSettings) -> Split:
+def training_data(settings: TrainSettings) -> TrainingData:
     """What is held out does not depend on the seed, so models from separate runs have all not seen it."""
     dataset = open_dataset(settings.data, default_split="train", classes=settings.classes)
     if len(dataset.shape) != 3:
@@ -51,7 +51,7 @@ def split(settings: TrainSettings) -> Split:
     order = np.random.default_rng(0).permutation(len(dataset))
     if not settings.validation:
         images = torch.stack(list(dataset.images(order[:held]))).float()
-        return Split(dataset, np.sort(order[held:]), (images, dataset.labels[order[:held]]), held)
+        return TrainingData(dataset, np.sort(order[held:]), (images, dataset.labels[order[:held]]), held)
 
     has_folders = settings.validation == "imagenet" or os.path.isdir(os.path.expanduser(settings.validation))
     other = open_dataset(settings.validation, classes=settings.classes if has_folders else None)
@@ -61,14 +61,16 @@ def split(settings: TrainSettings) -> Split:
             f"{other.name} has images of shape {other.shape}, and {dataset.name} of {dataset.shape}. "
             "Validate on images like those of the training."
         )
-    return Split(dataset, np.sort(order), other, min(settings.validation_size or USUAL_SIZE, len(other)))
+    return TrainingData(
+        dataset, np.sort(order), other, min(settings.validation_size or USUAL_SIZE, len(other))
+    )
 
 
 class Batches:
     """Batches of one size on the device. Up to 1 GiB of images stay there; more are read as needed."""
 
     def __init__(
-        self, data: Split, size: int, model: nn.Module, device: torch.device, ranks: Ranks = ALONE
+        self, data: TrainingData, size: int, model: nn.Module, device: torch.device, ranks: Ranks = ALONE
     ) -> None:
         """Each rank gets an equal part of every batch. `model` is only for checking the images' units."""
         self._dataset, self._indices, self._model, self._device = data.dataset, data.training, model, device

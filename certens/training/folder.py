@@ -15,7 +15,7 @@ from certens.storage.specification import as_stored, check_format, damaged, from
 from certens.training.objective import with_loss_settled
 from certens.training.settings import TrainSpecification
 
-Row = dict[str, float]
+Epoch = dict[str, float]  # a row of curve.csv
 
 _ELSEWHERE = "Nothing was changed. Choose another --out."
 _FORMAT = 3
@@ -29,7 +29,7 @@ class Record:
 
     member: int
     spec: TrainSpecification
-    curve: list[Row]
+    curve: list[Epoch]
     monitor: dict[str, Any] | None
 
     @property
@@ -70,7 +70,7 @@ class Folder:
                 raise InputError(f"{path} has no checkpoint of its training beside it. {_ELSEWHERE}")
         return found
 
-    def write_curve(self, rows: list[Row]) -> None:
+    def write_curve(self, rows: list[Epoch]) -> None:
         """Rows of an older format have fewer columns."""
         columns = list(dict.fromkeys(name for row in rows for name in row))
         lines = [",".join(columns), *(",".join(str(row.get(name, "")) for name in columns) for row in rows)]

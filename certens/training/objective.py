@@ -59,7 +59,8 @@ def with_loss_settled(asked: TrainSettings) -> TrainSettings:
         asked = replace(asked, loss="consistency", loss_weight=asked.consistency)
     elif asked.loss is None:  # without --consistency its entropy term is off too
         asked = replace(asked, loss="gaussian", entropy=None)
-    loss, chosen = str(asked.loss), dict[str, Any](consistency=None)
+    loss = str(asked.loss)
+    chosen: dict[str, Any] = {"consistency": None}
     usual = _defaults(loss, asked)
     for name in (*_KEYWORDS, "warm_up"):
         value = getattr(asked, name)

@@ -12,7 +12,7 @@ from certens.errors import InputError
 from certens.maths.noises import NOISES
 from certens.models import Classifier, Normalization, fingerprint
 from certens.training.architectures import family
-from certens.training.batches import Split, split
+from certens.training.batches import TrainingData, training_data
 from certens.training.learner import new_model
 from certens.training.networks import classes_of, load_start
 from certens.training.objective import Objective, with_loss_settled
@@ -23,16 +23,16 @@ _EVIDENCE = 16  # images from which a checkpoint's normalisation and layout are 
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     settings: TrainSettings
-    data: Split
+    data: TrainingData
     starts: list[Classifier]  # none, one for all the members, or one for each
 
     @staticmethod
-    def of(asked: TrainSettings, device: torch.device, seed: int) -> "Plan":
+    def of(asked: TrainSettings, device: torch.device, seed: int) -> "TrainingPlan":
         asked = with_loss_settled(asked)
         Objective.of(asked).check()
-        data, starts = split(asked), []
+        data, starts = training_data(asked), []
         if asked.init:
             images = torch.stack(list(data.dataset.images(data.training[:_EVIDENCE]))).float()
             starts = [load_start(path, asked.normalize, images) for path in asked.init]
@@ -45,7 +45,7 @@ class Plan:
             device=device.type,
             precision=asked.precision or ("float16" if device.type == "cuda" else "float32"),
         )
-        return Plan(settings, data, starts)
+        return TrainingPlan(settings, data, starts)
 
     def specification(self) -> TrainSpecification:
         """What a resumed training must share with its start. A class list counts by its labels."""
@@ -84,10 +84,10 @@ class Plan:
 
 
 def _in_one_spelling(given: Sequence[float | str] | None, noise: str) -> list[float | str] | None:
+    if given is None:
+        return None
     own = NOISES[noise].norm
-    return (
-        None if given is None else list(dict.fromkeys(targets.as_stored(targets.by_threat(given, own), own)))
-    )
+    return list(dict.fromkeys(targets.as_stored(targets.by_threat(given, own), own)))
 
 
 def _with_network_settled(asked: TrainSettings, shape: tuple[int, ...]) -> TrainSettings:
@@ -103,5 +103,5 @@ def _with_network_settled(asked: TrainSettings, shape: tuple[int, ...]) -> Train
     normalization = Normalization.named(asked.normalize or usual)
     if len(normalization.mean) not in (1, channels):
         raise InputError(f"{normalization.name} normalises 3 channels, not {channels}. Use --normalize none.")
-    width = asked.width or 16 if kind == "cifar" else None
+    width = (asked.width or 16) if kind == "cifar" else None
     return replace(asked, architecture=architecture, width=width, normalize=normalization.name)

@@ -18,16 +18,16 @@ from certens.errors import InputError
 from certens.models import Classifier, read_checkpoint, save_checkpoint
 from certens.storage.specification import check_same
 from certens.training.batches import Batches
-from certens.training.folder import Folder, Record, Row
+from certens.training.folder import Epoch, Folder, Record
 from certens.training.learner import Diverged, Learner
-from certens.training.plan import Plan
+from certens.training.plan import TrainingPlan
 from certens.training.processes import joined
 from certens.training.settings import TrainSettings
 
 
 def train(
     asked: TrainSettings,
-    report: Callable[[Row], object] = lambda row: None,
+    report: Callable[[Epoch], object] = lambda row: None,
     finished: Callable[[Folder], object] = lambda folder: None,
 ) -> list[Path]:
     """Train what the folder still lacks, and return the last checkpoints.
@@ -56,7 +56,7 @@ class _Training:
             secrets.randbits(32),
         ]
         seed = ranks.from_first(next(seed for seed in seeds if seed is not None))
-        self._plan = ranks.each(lambda: Plan.of(asked, device, seed))
+        self._plan = ranks.each(lambda: TrainingPlan.of(asked, device, seed))
         self._settings, self._spec = self._plan.settings, ranks.each(self._plan.specification)
         ranks.each(partial(check_same, "Rank 0", ranks.from_first(self._spec), self._spec))
         for record in self._records.values():
@@ -67,7 +67,7 @@ class _Training:
             ranks.on_first(lambda: self._catch_up(*self._records.values()))
         self._batches: Batches | None = None
 
-    def rows(self, member: int) -> Iterator[Row]:
+    def rows(self, member: int) -> Iterator[Epoch]:
         """The member's curve: what is stored, and then each epoch as it is trained and saved."""
         record, ranks = self._records.get(member), self._ranks
         curve = record.curve if record else []

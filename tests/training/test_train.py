@@ -433,7 +433,7 @@ def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else(how):
 
 @pytest.fixture
 def small_demo(monkeypatch):
-    monkeypatch.setattr(demo, "SCALE", demo.Scale(images=70, epochs=1, validation=2, inputs=2, n=200))
+    monkeypatch.setattr(demo, "SIZE", demo.Size(images=70, epochs=1, validation=2, inputs=2, n=200))
 
 
 def test_the_demo_runs_twice_in_one_folder_and_suggests_commands_that_work(small_demo, capsys):
