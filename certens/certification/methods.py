@@ -97,4 +97,5 @@ def _schedule(method: Method, goals: Goals) -> Schedule:
         for ball, own in goals.targets.items()
         for target in own
     ]
-    return stopping.plan(method.n, method.alpha * spending.unanimous_share(method), needed)
+    alphas = [method.alpha * share for share in spending.unanimous_shares(method)]
+    return stopping.plan(method.n, alphas, needed)

@@ -21,7 +21,7 @@ class Options(StoredRun):
     estimator: str | None = setting(None, "else the run's", "adaptive", "subgaussian")
     order: int | None = setting(None, "at most the one that was sampled; else the run's", 0, 1, 2)
     two_sided: bool | None = setting(
-        None, "bound the runner-up too; else as the run does", opposite="one-sided"
+        None, "bound the runner-up too; else as the run does, or off with --order 0", opposite="one-sided"
     )
     what_if: Sequence[int] = setting((), "store nothing, and forecast the average radii at these values of n")
     plots: str = setting("", "with --what-if, a folder for the forecast's accuracy curves, as PNG and PDF")

@@ -12,6 +12,8 @@ from certens.maths import binomial
 from certens.maths.arrays import Floats, Integers
 from certens.maths.method import Method
 
+_MEMBERS_IF_UNANIMOUS = 0.04  # of a Gaussian mixture's α
+
 
 @dataclass(frozen=True)
 class Spending:
@@ -28,7 +30,7 @@ def divide(method: Method, pilot_rate: Floats, samples: Integers, classes: int) 
     whole, members = method.alpha * method.schedule.share(samples), np.zeros(samples.shape)
     unanimous = pilot_rate == 1
     if (k := method.mixture) is not None:
-        members[:, k] = 1 if len(method.noises) > 1 else np.where(unanimous[:, k], 0.04, 0.5)
+        members[:, k] = 1 if len(method.noises) > 1 else np.where(unanimous[:, k], _MEMBERS_IF_UNANIMOUS, 0.5)
     own = whole * (1 - members)
     rival, moments = _shares(method, unanimous, classes)
     # ‖m‖₂ from above, from below if that is used, and the balls' own.
@@ -41,6 +43,16 @@ def unanimous_share(method: Method) -> float:
     """The share of the miss probability's bound after a unanimous pilot."""
     rival, moments = _shares(method, np.array(True), classes=3)
     return float(1 - rival - moments)
+
+
+def unanimous_shares(method: Method) -> list[float]:
+    """That share, and the smaller one that the mixture's radius rests on, if its members get any."""
+    usual = unanimous_share(method)
+    if method.mixture is None:
+        return [usual]
+    if len(method.noises) > 1:
+        return [usual, 1 / len(method.voters.members)]
+    return [usual, usual * (1 - _MEMBERS_IF_UNANIMOUS)]
 
 
 def check_can_certify(method: Method) -> None:

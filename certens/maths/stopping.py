@@ -71,15 +71,19 @@ class Schedule:
         return np.array(self.shares)[index]
 
 
-def plan(n: int, alpha: float, targets: Sequence[float]) -> Schedule:
+def plan(n: int, alphas: float | Sequence[float], targets: Sequence[float]) -> Schedule:
     """A schedule of at most 24 looks that suits these targets, which are as `Noise.probit_needed` gives them.
 
-    Every target that `n` samples could certify with the whole of `alpha` stays within reach.
+    Every target that `n` samples could certify with the whole of any of `alphas` stays within reach. The
+    looks suit the smallest, whose classifier is the last to stop.
     """
+    every_alpha = np.atleast_1d(alphas).tolist()
+    alpha = min(every_alpha)
     first = max(_FIRST_LOOK, binomial.fewest_trials(alpha))
     if n < first * _LEAST_GROWTH:
         return Schedule.fixed(n)
-    last_share = max([_LAST_SHARE, *(_share_to_keep(n, alpha, target) for target in targets)])
+    kept_shares = [_share_to_keep(n, each, target) for each in every_alpha for target in targets]
+    last_share = max([_LAST_SHARE, *kept_shares])
     if last_share >= 1:
         return Schedule.fixed(n)
 

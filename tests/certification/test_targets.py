@@ -142,3 +142,17 @@ def test_a_unanimous_input_loses_almost_nothing_and_order_0_nothing(n):
     cohen = stats.norm.ppf(0.001 ** (1 / n))
     assert float(certens.certify(model, x, 1.0, n=n, order=0).radius["l2"]) == pytest.approx(cohen, rel=1e-9)
     assert cohen > certens.certify(model, x, 1.0, n=n).radius["l2"] > 0.9985 * cohen
+
+
+@pytest.mark.parametrize(("sigma", "target"), [(1.0, 3.19), ([1.0, 1.0, 1.01], 3.15)])
+def test_the_mixture_keeps_a_target_that_its_smaller_share_of_alpha_just_reaches(sigma, target):
+    members, x = [Rule(lambda x: x[:, 0] > 99, classes=3)] * 3, torch.zeros(1, 2)
+    for settings in ({"order": 0, "two_sided": True}, {"radii": [target]}):
+        result = certens.certify(members, x, sigma, n=10_000, seed=0, **settings)
+        assert result.classifiers["mixture"].radius["l2"] > target
+
+
+def test_a_unanimous_mixture_stops_with_its_members():
+    members = [Rule(lambda x: x[:, 0] > 99, classes=3)] * 2
+    result = certens.certify(members, torch.zeros(1, 2), 1.0, n=10_000, seed=0, radii=[3.0])
+    assert result.classifiers["mixture"].samples == result.members[0].samples < 10_000

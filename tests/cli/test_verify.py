@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from certens.maths import bounds
 from certens.runs.store import Run
 from tests.runs.tiny import certify, command, make_study, rewrite, stored
 
@@ -209,3 +210,21 @@ def test_claiming_a_smaller_alpha_fails_even_if_the_records_are_bound_to_it(caps
     assert "other settings" in faults(capsys)[0]
     rewrite([record | {"specification": Run.open("run").manifest.digest} for record in stored()])
     assert any("not proved" in fault for fault in faults(capsys))
+
+
+@pytest.mark.parametrize("field", ["samples", "moment"])
+def test_a_solver_that_gives_the_moments_more_samples_or_alpha_than_their_look_has_is_found(
+    field, capsys, monkeypatch
+):
+    honest = bounds._gradient_bounds
+
+    def generous(seen, method, q, samples, delta):
+        if field == "samples":
+            return honest(seen, method, q, 4 * samples, delta)
+        return honest(seen, method, q, samples, 100 * delta)
+
+    monkeypatch.setattr(bounds, "_gradient_bounds", generous)
+    assert command("solve run --out solved") == 0
+    shutil.rmtree("run")
+    shutil.move("solved", "run")
+    assert any("l1" in line for line in faults(capsys))

@@ -4,8 +4,7 @@ import numpy as np
 
 from certens.maths import binomial
 from certens.maths.arrays import Floats
-from certens.maths.bounds import Evidence, bounds_from
-from certens.maths.checking import noises, spending, witness
+from certens.maths.checking import bounds, noises, witness
 from certens.maths.method import Method
 from certens.maths.proofs import Certificates
 from certens.maths.tally import Summary
@@ -16,7 +15,7 @@ def proven_radii(summary: Summary, method: Method, claimed: Certificates) -> Flo
     """(inputs, classifiers, balls). A mixture's radii are their own witnesses."""
     if method.is_exact:
         return noises.exact_radii(summary, method)
-    known = bounds_from(Evidence.of(summary, method), spending.allowed(summary, method), method)
+    known = bounds.supported(summary, method)
     distance = _from_votes(known.miss_probability, known.rival, summary, method)
     if method.order:
         distance = witness.proven_distances(known, method, distance, claimed.witnesses, claimed.marches)
