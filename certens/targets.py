@@ -26,6 +26,11 @@ def by_threat(given: Any, own: str) -> ByThreat:
     return {threat: sorted(found[threat]) for threat in sorted(found, key=lambda name: (name != own, name))}
 
 
+def threat_objects(*goals: Any) -> list[Any]:
+    """The threats that are given as objects, and so need no entry of their own among the threats."""
+    return [key for each in goals if isinstance(each, Mapping) for key in each if hasattr(key, "full_name")]
+
+
 def as_stored(found: ByThreat, own: str) -> list[float | str]:
     return [value if threat == own else f"{threat}={value!r}" for threat in found for value in found[threat]]
 

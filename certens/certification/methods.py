@@ -31,6 +31,10 @@ def choose_balls(
     """The threats, then any that only a goal names, and under split-exact `l0`."""
     given = [settings.threats] if isinstance(settings.threats, str | Threat) else list(settings.threats)
     names = {each.full_name if isinstance(each, Threat) else each for each in given}
+    for each in targets.threat_objects(settings.radii, settings.tolerance):
+        if each.full_name not in names:
+            given.append(each)
+            names.add(each.full_name)
     more = [name for name in _goal_threats(settings, noises[0].norm) if name not in (*names, noises[0].norm)]
     if from_files := [name for name in more if "=" in name]:
         raise InputError(

@@ -71,10 +71,13 @@ def choose_sigma(asked: float | None, members: Sequence[nn.Module]) -> float:
     if asked is not None:
         return float(asked)
     recorded = _recorded("sigma", members)
-    if len(recorded) > 1 or not (sigma := recorded.pop()):
+    if len(known := sorted(recorded - {None})) > 1:
         raise InputError(
-            "Give sigma (--sigma), the deviation of the noise: the models record none, or not the same."
+            f"The models were trained with σ = {' and '.join(f'{each:g}' for each in known)}.\n"
+            "Give one sigma (--sigma), or one for each member (--member-sigma)."
         )
+    if len(recorded) > 1 or not (sigma := recorded.pop()):
+        raise InputError("Give sigma (--sigma), the deviation of the noise: not every model records one.")
     return sigma
 
 
@@ -82,6 +85,8 @@ def choose_name(asked: str | None, members: Sequence[nn.Module]) -> str:
     if asked is not None:
         return asked
     recorded = _recorded("noise", members) - {None}
+    if recorded == {noises.Split.name, noises.SplitExact.name}:  # which train alike
+        return noises.Split.name
     if len(recorded) > 1:
         raise InputError(
             f"The models were trained with {' and '.join(sorted(recorded))} noise.\n"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -66,6 +67,8 @@ class Smooth:
         return as_batch(x[None], [self.base_classifier], warn=first)
 
     def _settings(self, n: int, alpha: float, batch_size: int) -> dict[str, Any]:
+        if self.sigma is None or np.prod(np.shape(self.sigma)) != 1:
+            raise InputError("Smooth takes one number as sigma. For any other noise, use certens.certify.")
         seed = int(torch.randint(2**62, (), device="cpu"))
         given = {"sigma": float(self.sigma), "n": n, "alpha": alpha, "batch_size": batch_size, "seed": seed}
         return given | self._choices

@@ -66,8 +66,7 @@ class Watch:
         """The threats that any of the three names, or else the noise's own norm."""
         own = noises[0].norm
         given = [threats] if isinstance(threats, str | Threat) else list(threats or ())
-        for goals in (radii, tolerance):
-            given += [key for key in goals if isinstance(key, Threat)] if isinstance(goals, dict) else []
+        given += targets.threat_objects(radii, tolerance)
         named = {each.full_name if isinstance(each, Threat) else each: each for each in given}
         chosen = {name: sorted(set(values)) for name, values in targets.by_threat(radii, own).items()}
         for name in chosen | targets.by_threat(tolerance, own):

@@ -176,6 +176,8 @@ def _no_form(checker: Checker, precision: str, request: Request) -> _NoForm:
     reasons = [reason for form, reason in checker.refused.items() if form != "float16"]
     audited = [reason for reason in reasons if reason.startswith(_AUDIT)]
     reasons = audited or reasons
+    if precision == "int8" and request.form not in (None, "quantised"):
+        return _NoForm(f"int8 has only the form quantised, and not {request.form}.\nLeave the form out.")
     if precision == "int8":
         cause = reasons[-1] if reasons else "it is not for this model or this processor"
         remedy = "int8 is for convolutional networks that torch.fx can trace, on an x86 CPU. Use float32."

@@ -37,6 +37,10 @@ class Engine:
         self._served = self._raced_for = 0  # samples
         self._from_earlier_job = False
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy starts afresh, as forms cannot be copied, and would be those of other weights."""
+        return vars(Engine(self.models, kept=self._kept))
+
     @contextmanager
     def session(self, device: torch.device) -> Iterator[None]:
         """The models may run inside this block. They and torch are as they were afterwards."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,8 @@ from certens.errors import InputError
 from certens.maths.noises import Gaussian, Noise, Split, SplitExact, named
 from certens.models import as_scores
 from certens.settings import check_integer
+
+_OVERSHOOT = 0.25  # that an augmentation's bicubic filter may leave
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Copier:
                 f"The generator is on {generator.device}, and the images on {images.device}. "
                 "Give torch.Generator(images.device)."
             )
+        if isinstance(sigma, np.ndarray):
+            sigma = torch.tensor(sigma)
         if isinstance(sigma, Tensor):
             if not isinstance(named(noise, 1), Gaussian):
                 raise InputError(f"Only Gaussian noise takes a tensor as sigma. Give {noise} noise a number.")
@@ -49,6 +54,8 @@ class Copier:
     def noisy(self, images: Tensor) -> Tensor:
         if self.deviations is not None:
             return images + self.offsets(images)
+        if isinstance(self.noise, Split):
+            _check_range(images)
         return self.noise.sample(images.expand(self.count, *images.shape), self.generator)
 
     def offsets(self, images: Tensor) -> Tensor:
@@ -72,6 +79,16 @@ def log_probabilities(model: nn.Module, copies: Tensor) -> Tensor:
 def log_mean(each: Tensor) -> Tensor:
     """log F̄ from log F."""
     return each.logsumexp(0) - math.log(len(each))
+
+
+def _check_range(images: Tensor) -> None:
+    """On a GPU this fails as a bad label does there: later, and without a wait."""
+    fits = ((images - 0.5).abs() <= 0.5 + _OVERSHOOT).all()
+    message = "Split noise cuts values in [0, 1], and these images leave it. Normalise inside the model."
+    if not images.is_cpu:
+        torch._assert_async(fits, message)
+    elif not fits:
+        raise InputError(message)
 
 
 def _deviations(sigma: Tensor, images: Tensor) -> Tensor:

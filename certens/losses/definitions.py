@@ -14,6 +14,7 @@ from certens.maths.noises import Gaussian
 from certens.settings import check_integer
 
 USUAL_LENGTH = 2  # of SmoothAdv's attack and of SmoothMix's step, in units of σ
+_NO_LABEL = -(2**63)  # torch would skip the label −100 in one term of a loss, and the others would not
 _LEAST_PROBABILITY = 1e-6  # in MACER's Φ⁻¹, which leaves room for a margin of 9.5
 
 
@@ -156,7 +157,9 @@ def smoothmix(
 
 def _cross_entropy(each: Tensor, labels: Tensor) -> Tensor:
     try:
-        return functional.nll_loss(each.flatten(0, 1), labels.long().repeat(len(each)))
+        return functional.nll_loss(
+            each.flatten(0, 1), labels.long().repeat(len(each)), ignore_index=_NO_LABEL
+        )
     except IndexError:
         raise InputError(
             f"A label is none of the model's classes, 0 to {each.shape[-1] - 1}. "
@@ -168,10 +171,12 @@ def _check(model: nn.Module, images: Tensor, labels: Tensor, **amounts: float) -
     """Reads only types and shapes, so it never waits for the device."""
     if not isinstance(model, nn.Module):
         raise InputError(f"A loss takes the model itself, an nn.Module, and not a {type(model).__name__}.")
-    if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim > 1 and images.numel()):
+    if not (isinstance(images, Tensor) and images.is_floating_point() and images.ndim > 1):
         raise InputError(
             f"The images must be a batch of floats, not {_described(images)}. Divide bytes by 255 first."
         )
+    if not images.numel():
+        raise InputError(f"The batch is empty: its shape is {tuple(images.shape)}.")
     is_whole = isinstance(labels, Tensor) and not labels.is_floating_point()
     if not is_whole or labels.shape != images.shape[:1]:
         raise InputError(f"Give a tensor of {len(images)} integer labels, not {_described(labels)}.")

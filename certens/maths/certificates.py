@@ -31,11 +31,16 @@ def solve(summary: Summary, method: Method) -> Certificates:
 
 
 def radii(
-    known: Bounds, caps: Floats | None, method: Method, order: int, where: NDArray[np.bool_] | None = None
+    known: Bounds,
+    caps: Floats | None,
+    method: Method,
+    order: int,
+    where: NDArray[np.bool_] | None = None,
+    matters: distances.Matters | None = None,
 ) -> tuple[Floats, Floats, Marches]:
     """(inputs, classifiers, balls) radii, their witnesses and their marches.
 
-    The orders from 1 to `order` are solved only at the places that `where` marks.
+    The orders from 1 to `order` are solved only at the places that `where` marks, and as finely as `matters`.
     """
     distance = _from_votes(known.miss_probability, known.rival, caps, method)
     where = np.ones(distance.shape, bool) if where is None else where
@@ -44,7 +49,7 @@ def radii(
         witnesses = distances.witnesses(known, method, where)
         distance = np.fmax(witnesses[..., 0], distance)
     if order == 2:
-        marches = distances.marches(known, method, where, distance)
+        marches = distances.marches(known, method, where, distance, matters)
         for place, march in marches.items():
             distance[place] = march.distance
     own = distance * method.units

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from certens.maths.arrays import Floats, Marks
+from certens.maths.arrays import Floats, Integers, Marks
 from certens.maths.bounds import Bounds, bounds
 from certens.maths.certificates import radii
 from certens.maths.forecast import hoped_for
+from certens.maths.gaussian.distances import Matters
 from certens.maths.method import Method
 from certens.maths.stopping import SPARE
 from certens.maths.tally import Summary
@@ -19,6 +21,7 @@ from certens.maths.tally import Summary
 _TARGET_RISK = 0.3
 _LARGE_SAMPLE = 100_000
 _TOLERANCE_RISK = 0.005
+_STEPS_IN_A_TOLERANCE = 8
 _SECOND_ORDER_GAIN = 1.5  # at most this factor is hoped for, before the second moments are looked at
 
 
@@ -41,12 +44,13 @@ def finished(summary: Summary, method: Method, goals: Goals, live: Marks) -> Mar
     gain = np.ones(len(method.balls))
     if order < 2:
         gain[method.curved] = _SECOND_ORDER_GAIN
-    now, done = _Radii(bounds(summary, method), summary, method), live.copy()
+    radii_of = partial(_Radii, summary=summary, method=method, matters=partial(_matters, method, goals))
+    now, done = radii_of(bounds(summary, method)), live.copy()
 
     if goals.targets:
         # Going on is cheap at first and dear later, so the risk of giving up wrongly grows with the count.
         risk = _TARGET_RISK * (summary.samples / max(method.n, _LARGE_SAMPLE)) ** 0.75
-        reach = _Radii(hoped_for(summary, method, risk), summary, method)
+        reach = radii_of(hoped_for(summary, method, risk))
         balls = np.array([ball for ball, own in goals.targets.items() for _ in own])
         targets = np.array([target for own in goals.targets.values() for target in own])
         needed = (targets + SPARE * method.units[:, balls]) / gain[balls]
@@ -61,7 +65,7 @@ def finished(summary: Summary, method: Method, goals: Goals, live: Marks) -> Mar
             done &= ~(uncertified() & (reach.values[..., balls] > targets)).any(-1)
 
     if goals.tolerances and done.any():
-        reach = _Radii(hoped_for(summary, method, np.full(live.shape, _TOLERANCE_RISK)), summary, method)
+        reach = radii_of(hoped_for(summary, method, np.full(live.shape, _TOLERANCE_RISK)))
         balls, tolerances = np.array(list(goals.tolerances)), np.array(list(goals.tolerances.values()))
         for each in (now, reach):
             each.improve(order, balls, np.repeat(done[..., None], len(balls), -1))
@@ -69,11 +73,22 @@ def finished(summary: Summary, method: Method, goals: Goals, live: Marks) -> Mar
     return done
 
 
+def _matters(
+    method: Method, goals: Goals, ball: int, classifiers: Integers, low: Floats, high: Floats
+) -> Marks:
+    """A range of distances that holds a target, or is wide beside the tolerance."""
+    unit = method.units[classifiers, ball]
+    found = (high - low) * unit > goals.tolerances.get(ball, np.inf) / _STEPS_IN_A_TOLERANCE
+    for target in goals.targets.get(ball, ()):
+        found |= (low <= target / unit + SPARE) & (target / unit < high)
+    return found
+
+
 class _Radii:
     """Those that some bounds give: at order 0, and at a higher order where that has been asked for."""
 
-    def __init__(self, known: Bounds, summary: Summary, method: Method) -> None:
-        self._given = known, summary.caps, method
+    def __init__(self, known: Bounds, summary: Summary, method: Method, matters: Matters) -> None:
+        self._given, self._matters = (known, summary.caps, method), matters
         self.values: Floats = radii(*self._given, order=0)[0]
 
     def improve(self, order: int, balls: NDArray[np.int64], marks: Marks) -> None:
@@ -85,4 +100,4 @@ class _Radii:
             where[..., ball] |= marks[..., column]
         if order == 2:  # a march starts from the ℓ2 distance
             where[..., 0] |= where.any(-1)
-        self.values = np.maximum(self.values, radii(*self._given, order, where)[0])
+        self.values = np.maximum(self.values, radii(*self._given, order, where, self._matters)[0])

@@ -71,6 +71,8 @@ class TrainingPlan:
             note(line)
         for path, start in zip(settings.init or [], self.starts, strict=True):
             note(f"Starting from {path}: {' '.join(start.notes)}")
+            if start.noise not in (None, settings.noise):
+                note(f"It was trained with {start.noise} noise, and goes on with {settings.noise} (--noise).")
             if (own := classes_of(start.network)) != data.dataset.class_count:
                 note(f"It has {own} classes, not {data.dataset.class_count}, so its last layer is new.")
         networks = settings.architecture or " or ".join(dict.fromkeys(s.architecture for s in self.starts))

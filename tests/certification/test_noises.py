@@ -12,6 +12,7 @@ from benchmarks.coverage import DIMENSION, SIGMA, THREATS, too_many
 from certens.errors import InputError
 from certens.maths import noises
 from certens.maths.noises import Gaussian, Split, Uniform
+from certens.models import Classifier
 from tests.certification.test_coverage import ALPHA, break_gradient_bounds, covered, overspend, shares
 
 WIDTH = math.sqrt(12)
@@ -277,3 +278,13 @@ def test_one_tensor_of_deviations_is_for_the_coordinates_and_never_for_the_membe
         certens.certify(members, x, n=500, seed=0, **{k: deviations}) for k in ("deviations", "sigma")
     )
     assert by_name.name == "logits" and by_name.radius["linf"].equal(as_sigma.radius["linf"])
+
+
+def test_the_noises_that_members_record_are_joined_or_asked_about():
+    def trained(sigma, noise):
+        return Classifier(beyond(2), "none", takes_images=False, sigma=sigma, noise=noise)
+
+    x = torch.zeros(1, 1)
+    assert certens.certify([trained(1, "split"), trained(1, "split-exact")], x, n=20).noise == "split"
+    with pytest.raises(certens.InputError, match=r"(?s)σ = 0.5 and 1\..*--member-sigma"):
+        certens.certify([trained(1, "split"), trained(0.5, "split")], x, n=20)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -193,3 +195,21 @@ def test_the_monitor_examines_only_weights_that_have_changed(examined):
     model[0].bias.data[1] -= 10
     assert monitor()["certified/accuracy_at_0"] == 0.5
     assert len(examined) == 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda given: pickle.loads(pickle.dumps(given))])
+def test_a_copy_made_after_a_call_certifies_its_own_weights(duplicate):
+    model, x = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 2)), torch.zeros(1, 4, 4)
+    model[2].bias.data = torch.tensor([99.0, 0])
+    smooth, monitor = certens.Smooth(model, 2, 0.25), certens.Monitor(model, (x[None], [0]), sigma=0.25)
+    assert smooth.predict(x, 20, 0.01, 20) == 0 and monitor()["certified/accuracy_at_0"] == 1
+    other, other_monitor = duplicate((smooth, monitor))
+    other.base_classifier[2].bias.data *= -1
+    assert other.predict(x, 20, 0.01, 20) == 1 and other_monitor()["certified/accuracy_at_0"] == 0
+    assert smooth.predict(x, 20, 0.01, 20) == 0
+
+
+@pytest.mark.parametrize("sigma", [None, torch.ones(3, 1, 1)])
+def test_smooth_takes_one_sigma(sigma):
+    with pytest.raises(certens.InputError, match="one number"):
+        certens.Smooth(brightness(), 2, sigma).predict(BRIGHT, 20, 0.01, 20)

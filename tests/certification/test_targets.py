@@ -132,6 +132,9 @@ def test_a_target_adds_its_threat_and_chooses_the_order():
     assert certens.certify(beyond(2), x, 1.0, radii=[0.5, "l2=1"], **settings).gradient is None
     result = certens.certify(beyond(2), x, 1.0, radii={"l2:green": 0.5}, **settings)
     assert list(result.radius) == ["l2", "l2:green"] and result.gradient is not None
+    eyes = certens.Threat("l1", mask=torch.eye(2).bool(), name="eyes")
+    result = certens.certify(beyond(2), x, 1.0, radii={eyes: [0.5]}, tolerance={eyes: 1}, **settings)
+    assert list(result.radius) == ["l2", "l1:eyes"] and result.radius["l1:eyes"] > 0.5
     with pytest.raises(InputError, match="Unknown threat"):
         certens.certify(beyond(2), x, 1.0, radii={"l2:eyes": [0.5]}, **settings)
 

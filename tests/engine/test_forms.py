@@ -339,6 +339,17 @@ def test_int8_keeps_close_to_the_scores_of_float32(name):
 
 
 @x86
+@pytest.mark.parametrize("offsets", [[0, 0, 0, 0], [100, 100, 100, 100], [0, 0, 0, -1e4]])
+def test_neither_an_offset_nor_a_masked_class_hides_that_int8_is_too_coarse(offsets):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4))
+    faint = 0.5 + 0.004 * torch.randn(5, 3, 8, 8)
+    model[-1].weight.data *= 1000
+    model[-1].bias.data += torch.tensor(offsets) - model(faint).mean(0).detach()
+    with pytest.raises(certens.InputError, match="a quarter of the largest lead"):
+        certens.certify(model, faint, 0.001, n=20, precision="int8")
+
+
 def test_the_int8_classifier_depends_neither_on_the_inputs_nor_on_the_batch():
     def scores(examples, batch):
         return torch.cat(

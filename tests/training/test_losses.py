@@ -249,6 +249,11 @@ def test_no_loss_reads_a_value_from_the_device(name):
     assert loss.shape == () and model.fc.weight.grad.shape == model.fc.weight.shape
 
 
+def test_split_noise_checks_its_range_without_reading_from_a_gpu():
+    images, labels = IMAGES.to("meta"), LABELS.to("meta")
+    assert losses.gaussian(network().to("meta"), images, labels, SIGMA, noise="split").is_meta
+
+
 @each_loss
 def test_every_tensor_is_made_on_the_device_of_the_images(name):
     images, labels = IMAGES.to("meta"), LABELS.to("meta")
@@ -260,7 +265,6 @@ def test_every_tensor_is_made_on_the_device_of_the_images(name):
     [
         ("gaussian", {"model": torch.tanh}, "nn.Module"),
         ("gaussian", {"images": IMAGES.byte()}, "255"),
-        ("gaussian", {"images": IMAGES[:0]}, "batch of floats"),
         ("gaussian", {"labels": LABELS[:3]}, "6 integer labels"),
         ("gaussian", {"labels": LABELS.float()}, "6 integer labels"),
         ("gaussian", {"labels": LABELS.to("meta")}, "Move them"),
@@ -279,6 +283,9 @@ def test_every_tensor_is_made_on_the_device_of_the_images(name):
         ("smoothadv", {"steps": 0}, "steps"),
         ("smoothmix", {"noise": "split-exact"}, "has none"),
         ("macer", {"noise": "uniform"}, "radius of Gaussian"),
+        ("gaussian", {"noise": "split", "images": 4 * IMAGES - 2}, "Normalise inside the model"),
+        ("consistency", {"labels": torch.full((6,), -100)}, "none of the model's classes"),
+        ("gaussian", {"images": IMAGES[:0], "labels": LABELS[:0]}, "empty"),
     ],
 )
 def test_mistakes_are_named(name, change, message):

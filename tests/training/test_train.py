@@ -307,7 +307,7 @@ def test_a_foreign_file_is_never_overwritten(name, write):
 
 
 def test_held_out_images_are_never_trained_on():
-    data = batches.split(TrainSettings(data="data.npz", out="out", sigma=0.25))
+    data = batches.training_data(TrainSettings(data="data.npz", out="out", sigma=0.25))
     epoch = batches.Batches(data, 23, torch.nn.Identity(), torch.device("cpu"))
     seen = [*epoch.shuffled(np.random.default_rng(0)), data.validation]
     pairs = [(x.tolist(), int(y)) for images, labels in seen for x, y in zip(images, labels, strict=True)]

@@ -18,10 +18,11 @@ from certens.engine.forms.table import Form
 from certens.engine.graphs import Captured
 from certens.engine.member import Member
 from certens.engine.probe import repeated
-from certens.engine.reference import Alone
+from certens.engine.reference import Alone, Reference
 from certens.errors import first_line
 
-_MOST_INT8_ERROR = 0.25  # as a share of the largest score
+_MOST_INT8_ERROR = 0.25  # as a share of the largest lead
+_MASKED = 100  # times the usual lead over the runner-up
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,8 @@ class Checker:
         if self.precision == torch.int8:
             expected = Alone(found.built, self.member.device, reference.alone.copies)(self.rows)
             # Not for soundness, but so that no one spends hours on a classifier that is of no use.
-            limit = _MOST_INT8_ERROR * reference.scores.abs().max()
-            if not (expected - reference.scores).abs().max() <= limit:  # a NaN fails too
-                raise Disagreement("its scores stray from the model's by over a quarter of the largest")
+            if not _is_of_use(expected, reference):
+                raise Disagreement("its scores stray from the model's by over a quarter of the largest lead")
         # Kernels differ with the size of a batch. For the model as it is, that is left to the audits.
         as_it_is = not found.form.rewrites and self.precision == self.member.probe.rows.dtype
         size = min(len(self.rows), batch) if as_it_is or found.form.name == "single" else batch
@@ -109,3 +109,13 @@ class Checker:
             built(self._example)
             return True
         return False
+
+
+def _is_of_use(scores: Tensor, reference: Reference) -> bool:
+    """Compares the best class's leads, so that neither an offset nor a masked class hides an error."""
+    best, top = reference.scores.max(1, keepdim=True)
+    leads = best - reference.scores
+    usual = leads.kthvalue(2).values.max() + reference.scale.spread
+    counted = leads <= _MASKED * usual
+    change = (scores.gather(1, top) - scores - leads).abs()
+    return bool(change[counted].max() <= _MOST_INT8_ERROR * leads[counted].max())  # a NaN fails too

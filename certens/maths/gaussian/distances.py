@@ -1,9 +1,12 @@
 """The distances of orders 1 and 2, for many inputs, classifiers and threats at once."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
-from certens.maths.arrays import Floats
+from certens.maths.arrays import Floats, Integers, Marks
 from certens.maths.bounds import Bounds
 from certens.maths.gaussian import first_order, second_order
 from certens.maths.method import Method
@@ -11,6 +14,9 @@ from certens.maths.normal import zeroth_order
 from certens.maths.proofs import Marches
 
 _NEAREST_MARCH = 0.01  # a march from closer in would start with steps too short to count
+
+# Of a ball and some classifiers: whether it matters where their distances lie, between a low and a high.
+Matters = Callable[[int, Integers, Floats, Floats], Marks]
 
 
 def witnesses(known: Bounds, method: Method, where: NDArray[np.bool_]) -> Floats:
@@ -26,7 +32,9 @@ def witnesses(known: Bounds, method: Method, where: NDArray[np.bool_]) -> Floats
     return found
 
 
-def marches(known: Bounds, method: Method, where: NDArray[np.bool_], distance: Floats) -> Marches:
+def marches(
+    known: Bounds, method: Method, where: NDArray[np.bool_], distance: Floats, matters: Matters | None
+) -> Marches:
     """Those that get beyond `distance`, which is that of first order."""
     found = {}
     can_start = (known.miss_probability < 0.5) & (distance[..., 0] >= _NEAREST_MARCH)
@@ -43,7 +51,10 @@ def marches(known: Bounds, method: Method, where: NDArray[np.bool_], distance: F
             curvature=known.curvature[i, k, ball],
             start=distance[i, k, 0] if is_l1 else to_beat,
         )
-        own = second_order.march_l1(problems, to_beat) if is_l1 else second_order.march_l2(problems)
+        if is_l1:
+            own = second_order.march_l1(problems, to_beat, partial(matters, ball, k) if matters else np.less)
+        else:
+            own = second_order.march_l2(problems)
         for row, march in enumerate(own):
             if march and march.distance > to_beat[row]:
                 found[int(i[row]), int(k[row]), ball] = march

@@ -4,11 +4,12 @@ The safe region is no longer convex, so every distance up to the radius must be 
 miss probability is 1-Lipschitz, so a bound `D < ½` at distance ρ covers `[ρ, ρ − Φ⁻¹(D)]`: we march outwards.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from certens.maths.arrays import Floats, Integers
+from certens.maths.arrays import Floats, Integers, Marks
 from certens.maths.gaussian import dual, newton
 from certens.maths.gaussian.first_order import constraints
 from certens.maths.gaussian.slab import worst_slab
@@ -46,13 +47,18 @@ def march_l2(problems: Problems) -> list[March | None]:
     return _march(problems, np.arange(len(problems.start)), None)
 
 
-def march_l1(problems: Problems, to_beat: Floats) -> list[March | None]:
-    """The largest ℓ1 radius above `to_beat` that a bisection finds. Each candidate needs its own march."""
+def march_l1(
+    problems: Problems, to_beat: Floats, matters: Callable[[Floats, Floats], Marks] = np.less
+) -> list[March | None]:
+    """The largest ℓ1 radius above `to_beat` that a bisection finds. Each candidate needs its own march.
+
+    The bisection ends early where the range from low to high no longer `matters`.
+    """
     best: list[March | None] = [None] * len(to_beat)
     low = to_beat.copy()
     high = np.array([march.distance if march else 0.0 for march in march_l2(problems)])  # along an axis
     share = 0.9  # the axes are nearly the hardest directions, so the answer lies close to `high`
-    while len(rows := np.flatnonzero(high - low > _PRECISION)):
+    while len(rows := np.flatnonzero((high - low > _PRECISION) & matters(low, high))):
         candidates = low[rows] + share * (high - low)[rows]
         for row, radius, march in zip(rows, candidates, _march(problems, rows, candidates), strict=True):
             if march and march.distance >= radius:
