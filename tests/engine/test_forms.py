@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import certens
 from certens.certification.job import Job
+from certens.engine.forms import packed
 from certens.engine.forms.conv import folding
 from certens.engine.forms.conv.cudnn import Cudnn
 from certens.engine.forms.conv.int8 import Quantised
@@ -153,8 +154,27 @@ def test_winograd_tiles_take_any_batch_in_products_of_one_size(rows):
     torch.manual_seed(0)
     layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(rows, 128, 14, 14)
     fused = Winograd(layer, torch.Size([9, 128, 14, 14]), False, torch.float32)
+    fused(torch.zeros(9, 128, 14, 14))
     assert fused.at_once == 41  # half of the 81 tiles
     torch.testing.assert_close(fused(x), layer.double()(x.double()).float(), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("call", ["plain", "with weights", "masked", "other keys"])
+def test_packed_attention_gives_torchs_and_leaves_unusual_calls_to_it(call, bias):
+    torch.manual_seed(0)
+    attention, x = nn.MultiheadAttention(12, 3, bias=bias, batch_first=True).eval(), torch.randn(2, 5, 12)
+    for weight in attention.parameters():
+        weight.requires_grad_(False).normal_(std=0.3)
+    keys = x.flip(0) if call == "other keys" else x
+    options = {} if call == "with weights" else {"need_weights": False, "attn_mask": None}
+    if call == "masked":
+        options["attn_mask"] = torch.ones(5, 5).triu(1).bool()
+    expected = attention(x, keys, keys, **options)
+    packed.pack_linear_layers(attention, torch.float32, classes=10)
+    if call == "plain":
+        attention.in_proj_weight.zero_()  # which only torch's own forward reads
+    torch.testing.assert_close(attention(x, keys, keys, **options), expected)
 
 
 def test_a_form_that_changes_the_scores_is_refused_with_the_reason(monkeypatch):

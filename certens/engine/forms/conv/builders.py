@@ -26,7 +26,7 @@ def fused(member: Member, precision: torch.dtype, example: Tensor) -> Call:
 
 
 def quantised(member: Member, precision: torch.dtype, example: Tensor) -> Call:
-    traced = _fused(member, torch.float32, example)
+    traced = folding.fuse(_folded(member, torch.float32), example.float(), torch.float32, tiles=False)
     reference = member.reference
     if member.denoiser is None:
         scores = _scoring(traced, member, torch.float32)(member.probe.rows)

@@ -39,8 +39,13 @@ def fold(model: nn.Module, dtype: torch.dtype) -> fx.GraphModule:
     return tracing.finish(traced)
 
 
-def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.GraphModule:
-    """Turn each convolution of a folded model, with the sum and the ReLU after it, into one `Fused` layer."""
+def fuse(
+    traced: fx.GraphModule, example: Tensor, dtype: torch.dtype, *, tiles: bool = True
+) -> fx.GraphModule:
+    """Turn each convolution of a folded model, with the sum and the ReLU after it, into one `Fused` layer.
+
+    `tiles` allows Winograd's, in float32.
+    """
     with torch.autocast(example.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
         shapes = tracing.measure(traced, example, Tensor.size)
     for node, convolution in tracing.layers(traced, nn.Conv2d).items():
@@ -62,7 +67,8 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
         if user and rectified:
             chain.append(user)
         shape = shapes[node.all_input_nodes[0]]
-        fused = _library(convolution, shape, dtype)(convolution, shape, rectified, dtype)
+        library = _library(convolution, shape, tiles and dtype == torch.float32)
+        fused = library(convolution, shape, rectified, dtype)
         call = tracing.swap_in(traced, chain, fused, addend)
         shapes[call] = shapes[node]
 
@@ -75,10 +81,10 @@ def fuse(traced: fx.GraphModule, example: Tensor, dtype: torch.dtype) -> fx.Grap
     return tracing.finish(traced)
 
 
-def _library(layer: nn.Conv2d, shape: torch.Size, dtype: torch.dtype) -> type[Fused]:
+def _library(layer: nn.Conv2d, shape: torch.Size, tiles: bool) -> type[Fused]:
     if layer.weight.is_cuda:
         return Cudnn
-    return Winograd if dtype == torch.float32 and Winograd.suits(layer, *shape[2:]) else Onednn
+    return Winograd if tiles and Winograd.suits(layer, *shape[2:]) else Onednn
 
 
 def keep_nans(traced: fx.GraphModule, *, every_layer: bool = False) -> fx.GraphModule:

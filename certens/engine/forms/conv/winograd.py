@@ -40,18 +40,9 @@ class Winograd(Fused):
 
         self.before = values(self.tile + 2).inverse().T.float().contiguous()
         self.after = values(self.tile).T.float().contiguous()
-        taps = self.weight.permute(2, 3, 0, 1).reshape(9, -1)
-        # The products at each point are one group of a 1×1 convolution, which oneDNN runs at the limit of
-        # processors where torch's batched product reaches half. It always gets the same number of tiles, as
-        # for another it may spend a hundred times as long on laying out the weights again.
-        groups = (self.tile + 2) ** 2
-        tiles = input_shape[0] * math.ceil(height / self.tile) * math.ceil(width / self.tile)
-        self.at_once = math.ceil(tiles / math.ceil(tiles / _MOST_TILES))
-        self.geometry = (0, 0), (1, 1), (1, 1), groups
-        transformed = (values(3).float() @ taps).view(-1, layer.in_channels, 1, 1)
-        self.packed = torch.ops.mkldnn._reorder_convolution_weight(
-            transformed, *self.geometry, (1, groups * layer.in_channels, 1, self.at_once)
-        )
+        self.spreads_taps = values(3).float()
+        self.geometry = (0, 0), (1, 1), (1, 1), (self.tile + 2) ** 2
+        self.at_once = 0  # tiles in one product. The first call, which is a full batch, settles it
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
@@ -59,12 +50,28 @@ class Winograd(Fused):
         padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
         grid = padded.unfold(1, m + 2, m).unfold(2, m + 2, m).movedim(3, -1)
         windows = grid.reshape(-1, (m + 2) ** 2, grid.shape[-1])  # (tiles, pixels, channels)
+        if not self.at_once:
+            self._pack(len(windows))
         tiles = windows.new_empty(len(windows), m * m, len(self.weight))
         for some, out in zip(windows.split(self.at_once), tiles.split(self.at_once), strict=True):
             spread = torch.bmm(self.before.expand(len(some), -1, -1), some)
             torch.bmm(self.after.expand(len(some), -1, -1), self._products(spread), out=out)
         pixels = tiles.view(*grid.shape[:3], m, m, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return self.finish(pixels[:, :height, :width].contiguous().permute(0, 3, 1, 2), addend)
+
+    def _pack(self, tiles: int) -> None:
+        """The products at each point are one group of a 1×1 convolution.
+
+        oneDNN runs that at the limit of processors where torch's batched product reaches half. It always gets
+        the same number of tiles, as for another it may lay the weights out again, at 100 times the cost.
+        """
+        at_once = math.ceil(tiles / math.ceil(tiles / _MOST_TILES))
+        channels, points = self.weight.shape[1], len(self.before)
+        transformed = self.spreads_taps @ self.weight.permute(2, 3, 0, 1).reshape(9, -1)
+        self.packed = torch.ops.mkldnn._reorder_convolution_weight(
+            transformed.view(-1, channels, 1, 1), *self.geometry, (1, points * channels, 1, at_once)
+        )
+        self.at_once = at_once
 
     def _products(self, spread: Tensor) -> Tensor:
         """From and to (tiles, points, channels), with the bias."""
