@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -60,6 +61,9 @@ def apart(function, device, *arguments):
 def peak_gigabytes(device):
     if device != "cpu":
         return torch.cuda.max_memory_allocated() / 1e9
+    if sys.platform == "linux":  # where `ru_maxrss` starts from the parent's peak
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_BYTES / 1e9
 
 

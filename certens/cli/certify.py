@@ -28,6 +28,7 @@ def certify(out: str, runs: Sequence[RunSettings]) -> None:
         if settings.member_names:
             names.write(run.folder, settings.member_names)
         is_finished = tables is not None
+        del tables  # the report reads its own, and those of a large run are not small
         if not is_finished:
             note_shard_done(run, f"the tables in {run.folder}")
     if is_finished:

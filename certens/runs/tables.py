@@ -136,7 +136,7 @@ def _parsed(text: bytes) -> Table:
     if not body:
         return {}
     types = {name: _TYPES.get(name.partition("_")[0], "float64") for name in header.decode().split(",")}
-    rows = np.loadtxt(io.StringIO(body.decode()), list(types.items()), delimiter=",", ndmin=1)
+    rows = np.loadtxt(io.BytesIO(body), list(types.items()), delimiter=",", ndmin=1)
     return {name: rows[name].astype(str if kind == "object" else kind) for name, kind in types.items()}
 
 
