@@ -177,8 +177,8 @@ class Result(Certified):
 def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Path | None = None) -> Result:
     found, method, voters = solved.certificates, solved.method, solved.method.voters
     samples, probability, known, diagnosis = _from_the_counts(solved)
+    noises = [method.noises_of(k) for k in range(len(voters.names))]
     lower = probability if known is None else _probability_lower(known, method)
-    under = {k: (noise,) for noise, classifiers in method.groups for k in classifiers}
     tensor = torch.from_numpy
 
     def radii(k: int, *, wanted: bool) -> dict[str, Tensor]:
@@ -195,11 +195,13 @@ def assemble(solved: Solved, seed: int, refusals: Sequence[str] = (), folder: Pa
             probability=tensor(probability[:, k]),
             probability_lower=tensor(lower[:, k]),
             gradient=None if solved.gradient is None else tensor(solved.gradient[:, k]),
-            gradient_norm=_gradient_norms(known, method, k, under[k][0]) if known and k in under else {},
+            gradient_norm=_gradient_norms(known, method, k, noises[k][0])
+            if known and len(noises[k]) == 1
+            else {},
             labels=None if solved.labels is None else tensor(solved.labels),
-            noise=" and ".join(dict.fromkeys(noise.name for noise in under.get(k, method.noises))),
-            noises=under.get(k, method.noises),
-            sigma=max(noise.sigma for noise in under.get(k, method.noises)),
+            noise=" and ".join(dict.fromkeys(noise.name for noise in noises[k])),
+            noises=noises[k],
+            sigma=max(noise.sigma for noise in noises[k]),
             alpha=0.0 if method.is_exact else method.alpha,
             _own_threat=method.noises[0].norm,
             _implied=radii(k, wanted=False),

@@ -72,6 +72,10 @@ class Method:
         pairs = zip(self.noises, self.voters.members, strict=True)
         return [(noise, [names.index(name)] if name in names else []) for noise, name in pairs]
 
+    def noises_of(self, classifier: int) -> tuple[Noise, ...]:
+        """Its own, or all of them for a mixture of different ones."""
+        return next(((noise,) for noise, under in self.groups if classifier in under), self.noises)
+
     @cached_property
     def noise_units(self) -> Floats:
         """(noises, balls): the radius that the distance 1 gives."""

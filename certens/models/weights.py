@@ -114,7 +114,7 @@ def fill(network: nn.Module, state: State, *, assign: bool) -> None:
 
 
 def names(network: nn.Module) -> list[str]:
-    """The names of a network's tensors, as `find_state` would fill_from_any_prefix them."""
+    """The names of a network's tensors, as `find_state` would give them."""
     return [_without_wrappers(key) for key in network.state_dict() if not _is_counter(key)]
 
 

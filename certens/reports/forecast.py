@@ -19,7 +19,7 @@ def forecast(spec: RunSpecification, sizes: Sequence[int], radii: Floats) -> str
     for k, name in enumerate(spec.voters.names):
         own = scales.scales(method, k)
         shown = [(i + 1, ball.name, own[i]) for i, ball in enumerate(method.balls) if ball.wanted]
-        if len(scales.noises_of(method, k)) == 1:  # a mixture of different noises has no other certificate
+        if len(method.noises_of(k)) == 1:  # a mixture of different noises has no other certificate
             shown.insert(0, (0, zeroth, own[method.own_ball]))
         rows += [
             [name, threat, *(f"~{_radius(r, scale)}" for r in averages[:, k, i])]

@@ -10,11 +10,6 @@ from certens.maths.noises import Noise
 from certens.maths.threats import NORMS, with_those_implied
 
 
-def noises_of(method: Method, classifier: int) -> tuple[Noise, ...]:
-    """Its own, or all of them for a mixture of different ones."""
-    return next(((noise,) for noise, under in method.groups if classifier in under), method.noises)
-
-
 def scales(method: Method, classifier: int) -> Floats:
     """Each ball's radius at order 0, where that in the norm of the classifier's noise is 1.
 
@@ -27,7 +22,7 @@ def scales(method: Method, classifier: int) -> Floats:
 
 def from_zeroth(method: Method, classifier: int) -> Floats | None:
     """The factors from `radius_zeroth` to each ball's radius. None if that is no other certificate."""
-    if method.is_exact or not (method.order or method.two_sided) or len(noises_of(method, classifier)) > 1:
+    if method.is_exact or not (method.order or method.two_sided) or len(method.noises_of(classifier)) > 1:
         return None
     return method.units[classifier] / method.units[classifier, method.own_ball]
 
@@ -50,5 +45,5 @@ def decided(method: Method, classifier: int, targets: Mapping[str, Sequence[floa
 
 def _rows(method: Method, classifier: int) -> tuple[tuple[Noise, ...], Floats]:
     """The classifier's noises, and their (noises, balls) units."""
-    noises = noises_of(method, classifier)
+    noises = method.noises_of(classifier)
     return noises, method.noise_units if len(noises) > 1 else method.units[[classifier]]

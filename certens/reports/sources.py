@@ -147,7 +147,7 @@ def from_tables(name: str, tables: Tables, about: About) -> Source:
         [curve for curve in curves if curve.threat in wanted],
         renamed.get(voters.main, voters.main),
         method.sigma,
-        {shown: scales.noises_of(method, k) for shown, k in places.items()},
+        {shown: method.noises_of(k) for shown, k in places.items()},
         method.order,
         any(curve.is_lower_bound for curve in curves),
         about.decided_radii,
